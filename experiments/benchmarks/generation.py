@@ -1,0 +1,123 @@
+"""Steered generation, langdims beside transformers: the same weights, precision, prompts and edit.
+
+    python experiments/benchmarks/generation.py                      # SmolLM2-360M on FLORES
+    python experiments/benchmarks/generation.py --shape=llama-2-7b   # random weights, no network
+
+Every run is a fresh process. "process" is its whole time, with imports and loading.
+"""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import sides
+import workload
+from absl import app, flags
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hub id or a folder.")
+flags.DEFINE_string("corpus", "flores200", "FLORES-200, by name or as a folder.")
+flags.DEFINE_integer("layer", 23, "The layer to edit in --model.")
+flags.DEFINE_float("alpha", 0.3, "The alpha for --model.")
+flags.DEFINE_enum("shape", None, workload.SHAPES, "Random weights of this shape, not --model.")
+flags.DEFINE_string("dtype", "bfloat16", "The precision of both sides.")
+flags.DEFINE_integer("prompts", 256, "How many prompts.")
+flags.DEFINE_list("peer_batch_sizes", "16,64,256", "transformers runs at each; the best counts.")
+flags.DEFINE_list("parts", "batch,single,cost", "Which measurements to make.")
+flags.DEFINE_integer("repeats", 1, "Jobs a process; later ones show the speed after warm-up.")
+flags.DEFINE_string("folder", None, "Keep the workload here, and reuse it.")
+flags.DEFINE_string("call", None, "Internal: a function and its arguments, as JSON.")
+
+
+def spawn(function: str, folder: Path, cache: str, **arguments: Any) -> dict:
+    call = json.dumps([function, str(folder), arguments])
+    environment = os.environ | {"LANGDIMS_CACHE": cache}
+    if function.startswith("workload"):  # it may download, and holds PyTorch and JAX at once
+        environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    start = time.perf_counter()
+    output = subprocess.check_output([sys.executable, __file__, f"--call={call}"], env=environment)
+    result = json.loads(output.splitlines()[-1])
+    return result | {"process": time.perf_counter() - start - sum(result.get("seconds", ())[1:])}
+
+
+def answer_call() -> None:
+    function, folder, arguments = json.loads(FLAGS.call)
+    module, name = function.split(".")
+    result = getattr(sys.modules[module], name)(Path(folder), **arguments)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(json.dumps(result | {"peak_bytes": result.get("device_peak_bytes") or peak}))
+
+
+def show(label: str, run: dict) -> dict:
+    jobs = " / ".join(f"{seconds:.2f}" for seconds in run["seconds"])
+    compiling = f", compile {run['compile_seconds']:.1f} s" if "compile_seconds" in run else ""
+    print(
+        f"  {label:<26} process {run['process']:6.1f} s, job {jobs} s{compiling}, "
+        f"{run['tokens']} tokens, peak {run['peak_bytes'] / 1e9:.2f} GB",
+        flush=True,
+    )
+    return run
+
+
+def compare(folder: Path, count: int, batch_sizes: list[int]) -> None:
+    print(f"{count} prompts, {FLAGS.dtype}")
+    job = {"count": count, "dtype": FLAGS.dtype, "repeats": FLAGS.repeats}
+    with tempfile.TemporaryDirectory() as cache:
+        cold = show("langdims, empty caches", spawn("sides.langdims", folder, cache, **job))
+        ours = show("langdims", spawn("sides.langdims", folder, cache, **job))
+        peers = [
+            show(
+                f"transformers, batch {n}",
+                spawn("sides.transformers", folder, cache, **job, batch_size=n),
+            )
+            for n in batch_sizes
+        ]
+    peer = min(peers, key=lambda run: run["process"])
+    same = sum(a == b for a, b in zip(ours["outputs"], peer["outputs"], strict=True))
+    limit = 1.3 * (ours["weight_bytes"] + ours["cache_bytes"]) + 1e9
+    print(
+        f"  whole process {peer['process'] / ours['process']:.2f}x "
+        f"({peer['process'] / cold['process']:.2f}x with empty caches), "
+        f"last job {min(run['seconds'][-1] for run in peers) / ours['seconds'][-1]:.2f}x; "
+        f"{same} outputs identical; 1.3 × (weights + cache) + 1 GB is {limit / 1e9:.2f} GB",
+        flush=True,
+    )
+
+
+def main(_: list[str]) -> None:
+    if FLAGS.call:
+        answer_call()
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(FLAGS.folder or scratch)
+        folder.mkdir(exist_ok=True)
+        if not (folder / "workload.json").exists():
+            names = ["shape"] if FLAGS.shape else ["model", "corpus", "layer", "alpha"]
+            maker = "workload.synthetic" if FLAGS.shape else "workload.real"
+            arguments = {name: FLAGS[name].value for name in names}
+            work = spawn(maker, folder, scratch, count=FLAGS.prompts, **arguments)
+            (folder / "workload.json").write_text(json.dumps(work))
+        if "batch" in FLAGS.parts:
+            compare(folder, FLAGS.prompts, [int(size) for size in FLAGS.peer_batch_sizes])
+        if "single" in FLAGS.parts:
+            compare(folder, 1, [1])
+        if "cost" in FLAGS.parts:
+            count = FLAGS.prompts if FLAGS.shape else 16
+            runs = spawn(
+                "sides.steering_cost", folder, scratch, count=count, dtype=FLAGS.dtype, repeats=7
+            )
+            steered, unsteered = (statistics.median(runs[key]) for key in ("steered", "unsteered"))
+            print(
+                f"steering costs {steered / unsteered - 1:+.1%} ({steered:.3f} s, {unsteered:.3f} s)"
+            )
+
+
+if __name__ == "__main__":
+    app.run(main)

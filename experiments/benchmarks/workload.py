@@ -1,0 +1,89 @@
+"""What both sides of the generation benchmark run: a model, prompts, a control and their limits."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+
+# Width, MLP width, layers, heads, key-value heads, vocabulary.
+SHAPES = {
+    "llama-2-7b": (4096, 11008, 32, 32, 32, 32000),
+    "llama-3-8b": (4096, 14336, 32, 32, 8, 128256),
+    "tiny": (128, 256, 4, 4, 2, 1000),
+}
+MAX_NEW_TOKENS = 128
+REPETITION_PENALTY = 1.1
+
+
+def real(folder: Path, model: str, corpus: str, count: int, layer: int, alpha: float) -> dict:
+    """FLORES devtest sentences under the `plain` template, steered into French, cut at a newline."""
+    import langdims_jax as ld
+
+    loaded = ld.load_model(model)
+    control = ld.find_control(loaded, corpus, "fr", ld.Recipe(layer=layer, alpha=alpha))
+    control.save(folder / "control.safetensors")
+    sources = random.Random(0).sample(ld.read_corpus(corpus, ["en"], split="devtest")["en"], count)
+    prompts = [ld.fill_template("plain", source) for source in sources]
+    return {"model": str(loaded.checkpoint.folder), "prompts": prompts, "lengths": None}
+
+
+def synthetic(folder: Path, shape: str, count: int) -> dict:
+    """Random weights never stop by themselves, so each output's length is drawn in advance.
+
+    Prompts are 16 shared tokens, a sentence of about 30 and 4 more. Outputs are about 1.3 times
+    their sentence, and one in twenty runs on to the limit, as a loop does.
+    """
+    import langdims_jax as ld
+    from langdims_jax.steering.control import LanguageControl, model_record
+
+    width, _, layers, *_, vocabulary = SHAPES[shape]
+    _write_random_checkpoint(folder / "model", shape)
+    rng = np.random.default_rng(0)
+    language = LanguageControl(
+        rng.permutation(width)[: width // 10], rng.normal(size=width // 10), layers * 19 // 32, 0.4
+    )
+    record = model_record(ld.LanguageModel(folder / "model"))
+    ld.Control({"fr": language}, record).save(folder / "control.safetensors")
+
+    sentences = rng.lognormal(np.log(29), 0.35, count).astype(int)
+    lengths = np.minimum(sentences * rng.lognormal(np.log(1.3), 0.25, count), MAX_NEW_TOKENS)
+    lengths[19::20] = MAX_NEW_TOKENS
+    tokens = [[*range(16), *rng.integers(vocabulary, size=n), *range(4)] for n in sentences]
+    prompts = [" ".join(f"w{token}" for token in prompt) for prompt in tokens]
+    return {
+        "model": str(folder / "model"),
+        "prompts": prompts,
+        "lengths": [int(n) for n in lengths],
+    }
+
+
+def _write_random_checkpoint(folder: Path, shape: str) -> None:
+    import tokenizers
+    import torch
+    import transformers
+
+    width, mlp_width, layers, heads, kv_heads, vocabulary = SHAPES[shape]
+    config = transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=mlp_width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        vocab_size=vocabulary,
+        max_position_embeddings=4096,
+        eos_token_id=None,
+    )
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(vocabulary)}, unk_token="w0")
+    pipeline = tokenizers.Tokenizer(words)
+    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline).save_pretrained(folder)
+
+
+def load(folder: Path, count: int) -> tuple[str, list[str], list[int] | None]:
+    """The model, and the first `count` prompts with their forced output lengths, if any."""
+    work = json.loads((folder / "workload.json").read_text())
+    return work["model"], work["prompts"][:count], work["lengths"] and work["lengths"][:count]

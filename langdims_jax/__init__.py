@@ -1,0 +1,63 @@
+"""Find and steer the dimensions that decide a language model's output language.
+
+Names load on first use, so that `langdims --help` and `langdims score` never import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from langdims_jax.data.corpus import read_corpus as read_corpus
+    from langdims_jax.errors import InputError as InputError
+    from langdims_jax.metrics.scores import Scores as Scores
+    from langdims_jax.metrics.scores import score as score
+    from langdims_jax.runtime.decoding import PAPER_DECODING as PAPER_DECODING
+    from langdims_jax.runtime.decoding import Decoding as Decoding
+    from langdims_jax.runtime.model import LanguageModel as LanguageModel
+    from langdims_jax.runtime.model import load_model as load_model
+    from langdims_jax.runtime.reading import hidden_states as hidden_states
+    from langdims_jax.runtime.reading import logits as logits
+    from langdims_jax.steering.control import Control as Control
+    from langdims_jax.steering.control import load_control as load_control
+    from langdims_jax.steering.edits import Steering as Steering
+    from langdims_jax.steering.edits import overwrite as overwrite
+    from langdims_jax.steering.find import find_control as find_control
+    from langdims_jax.steering.generation import generate as generate
+    from langdims_jax.steering.generation import stream as stream
+    from langdims_jax.steering.recipe import Recipe as Recipe
+    from langdims_jax.steering.templates import fill_template as fill_template
+
+_MODULES = {
+    "Control": "steering.control",
+    "Decoding": "runtime.decoding",
+    "InputError": "errors",
+    "LanguageModel": "runtime.model",
+    "PAPER_DECODING": "runtime.decoding",
+    "Recipe": "steering.recipe",
+    "Scores": "metrics.scores",
+    "Steering": "steering.edits",
+    "fill_template": "steering.templates",
+    "find_control": "steering.find",
+    "generate": "steering.generation",
+    "hidden_states": "runtime.reading",
+    "load_control": "steering.control",
+    "load_model": "runtime.model",
+    "logits": "runtime.reading",
+    "overwrite": "steering.edits",
+    "read_corpus": "data.corpus",
+    "score": "metrics.scores",
+    "stream": "steering.generation",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

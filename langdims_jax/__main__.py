@@ -1,0 +1,3 @@
+from langdims_jax.cli.main import main
+
+main()

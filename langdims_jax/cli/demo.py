@@ -1,0 +1,41 @@
+"""`langdims demo`."""
+
+from absl import flags
+
+from langdims_jax.cli import options
+from langdims_jax.steering.recipe import Recipe
+from langdims_jax.steering.templates import template_text
+
+# The 135M and 360M models change language too, but lose most of the meaning.
+_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# Tuning this model takes minutes on a laptop, so its layer and alpha are given.
+_QUICK = Recipe(layer=16, alpha=0.15, sentences=24)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_model_flags(values, default=_MODEL)
+    options.definer(values)(flags.DEFINE_list, "langs", "fr,es,it", "Languages of the sample.")
+
+
+def run(values: flags.FlagValues) -> options.Result:
+    from langdims_jax.steering.demo import demonstrate
+
+    recipe = _QUICK if values.model == _MODEL else Recipe(tuning_sentences=10)
+    control, outputs = demonstrate(options.open_model(values), values.langs, recipe)
+    return {
+        "model": values.model,
+        "prompt": template_text(recipe.template),
+        "k": control.record["settings"]["k"],
+        "width": control.model["width"],
+        "outputs": outputs,
+    }
+
+
+def render(result: options.Result) -> str:
+    lines = [
+        f"The prompt names no language: {result['prompt']!r}",
+        f"Steering overwrites {result['k']} of {result['width']} dimensions at one layer.",
+    ]
+    for source, outputs in result["outputs"].items():
+        lines += ["", source, *(f"  {name:<12}{output}" for name, output in outputs.items())]
+    return "\n".join(lines)

@@ -1,0 +1,86 @@
+"""`langdims COMMAND --flag=value`. A command imports JAX only once its flags are parsed."""
+
+import importlib
+import json
+import logging
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from absl import flags
+
+import langdims_jax
+from langdims_jax.errors import InputError
+
+COMMANDS = {
+    "demo": "Steer a small model into other languages, and show it before and after.",
+    "find": "Find the dimensions of some languages, and save them as a control.",
+    "generate": "Generate text from prompts, steered by a control or not.",
+    "score": "Score generations: ACC, BLEU, A×B, chrF and the shares of failures.",
+}
+
+
+def command_flags(name: str) -> flags.FlagValues:
+    values = flags.FlagValues()
+    values.set_gnu_getopt(True)
+    importlib.import_module(f"langdims_jax.cli.{name}").define_flags(values)
+    flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
+    return values
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line, and returns its exit status."""
+    name, *rest = arguments or ["--help"]
+    if name in ("-h", "--help", "help", "--version"):
+        print(langdims_jax.__version__ if name == "--version" else _overview())
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise InputError(f"Unknown command. The commands are {', '.join(COMMANDS)}.")
+        values = command_flags(name)
+        if {"-h", "--help"}.intersection(rest):
+            print(_help(name, values))
+            return 0
+        _, *extra = values([name, *rest])
+        if extra:
+            raise InputError(f"Unexpected argument {extra[0]!r}. Write flags as --flag=value.")
+        command = importlib.import_module(f"langdims_jax.cli.{name}")
+        result = command.run(values)
+    except (InputError, flags.Error) as error:
+        print(f"langdims {name}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"langdims {name}: interrupted; the same command resumes.", file=sys.stderr)
+        return 130
+    print(json.dumps(result, ensure_ascii=False) if values.json else command.render(result))
+    return 0
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as PyTorch's absence
+    logger = logging.getLogger("langdims_jax")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    sys.exit(run(sys.argv[1:]))
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: langdims COMMAND --flag=value\n\n{commands}\n\nSee langdims COMMAND --help."
+
+
+def _help(name: str, values: flags.FlagValues) -> str:
+    lines = [f"usage: langdims {name} --flag=value", "", COMMANDS[name], ""]
+    for flag in (values[key] for key in values):
+        default = "" if flag.default in (None, [], False) else f" Default: {flag.default}."
+        lines.append(
+            textwrap.fill(
+                f"--{flag.name:<21} {flag.help}{default}",
+                width=100,
+                initial_indent="  ",
+                subsequent_indent=" " * 26,
+            )
+        )
+    return "\n".join([*lines, f"  --{'flagfile':<21} Read more flags from a file, one a line."])

@@ -1,0 +1,1 @@
+"""Language codes, readers, downloads and the built-in sample."""

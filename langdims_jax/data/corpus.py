@@ -1,0 +1,139 @@
+"""Reads a corpus: a folder of files named by language, or a table with a column a language."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from langdims_jax.data.downloads import locate
+from langdims_jax.data.languages import find_language, language_code, language_name
+from langdims_jax.data.tables import TABLE_SUFFIXES, read_table
+from langdims_jax.data.text import read_lines
+from langdims_jax.errors import InputError
+
+_DEFAULT_SPLITS = ("train", "dev")
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Each language's lines, by language code. A blank line stays, so that alignment holds."""
+
+    lines: Mapping[str, Sequence[str]]
+    origins: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def __getitem__(self, lang: str) -> list[str]:
+        """A language's sentences, without the blank lines."""
+        return [line for line in self.lines[language_code(lang)] if line.strip()]
+
+    def pairs(self, source: str, target: str) -> list[tuple[str, str]]:
+        """The aligned sentences of two languages, where both have text."""
+        first, second = codes = language_code(source), language_code(target)
+        if len(self.lines[first]) != len(self.lines[second]):
+            sizes = (f"{self.origins.get(c, c)} has {len(self.lines[c])} lines" for c in codes)
+            raise InputError(
+                f"Parallel files must be of equal length, but {' and '.join(sizes)}. "
+                "If they are not translations, use the monolingual setting."
+            )
+        aligned = zip(self.lines[first], self.lines[second], strict=True)
+        return [(a, b) for a, b in aligned if a.strip() and b.strip()]
+
+
+def read_corpus(
+    corpus: str | os.PathLike[str],
+    langs: Iterable[str],
+    *,
+    optional: Iterable[str] = (),
+    split: str | None = None,
+) -> Corpus:
+    """Reads `langs`, and those of `optional` that the corpus has.
+
+    Args:
+        corpus: a folder, a table, "sample" or "flores200".
+        split: which files to take where a language has several, such as "devtest". The default
+            is "train", then "dev".
+    """
+    path = locate(os.fspath(corpus))
+    required = [language_code(lang) for lang in langs]
+    codes = list(dict.fromkeys(required + [language_code(lang) for lang in optional]))
+    found = _read_folder(path, codes, split) if path.is_dir() else _read_columns(path, codes)
+    for code in required:
+        if code not in found.lines:
+            kind = f"file named like {code}.txt" if path.is_dir() else f"column named like {code}"
+            where = f" in the split {split!r}" if split else ""
+            raise InputError(f"{path} has no {language_name(code)}{where}: no {kind}.")
+        if not found[code]:
+            raise InputError(f"The corpus is empty: {found.origins[code]} has no sentences.")
+    return found
+
+
+def _read_folder(folder: Path, codes: Sequence[str], split: str | None) -> Corpus:
+    # Each language's files, by what is left of their path without the language.
+    named: dict[str, dict[str, Path]] = {}
+    for file in _text_files(folder):
+        parts = file.name.split(".")
+        for part in parts if not split or _in_split(file, split) else ():
+            is_pair = "-" in part and set(part.split("-")) & set(parts)  # as in train.en-de.de
+            if (code := find_language(part)) in codes and not is_pair:
+                rest = file.parent / ".".join(other for other in parts if other != part)
+                if named.setdefault(code, {}).setdefault(str(rest), file) != file:
+                    raise InputError(
+                        f"{folder}: {named[code][str(rest)]} and {file} name one language."
+                    )
+    # Files that belong together come first, so that train.en is never paired with test.fr.
+    common = [r for files in named.values() for r in files if all(r in f for f in named.values())]
+    chosen = {
+        code: folder / _pick(folder, code, [files[rest] for rest in set(common) or files])
+        for code, files in named.items()
+    }
+    return Corpus(
+        {code: read_lines(path) for code, path in chosen.items()},
+        {code: str(path) for code, path in chosen.items()},
+    )
+
+
+def _text_files(folder: Path) -> list[Path]:
+    """Visible files, as far as two folders down, where FLORES keeps them."""
+    paths = (path for depth in range(3) for path in folder.glob("[!.]*/" * depth + "[!.]*"))
+    texts = (path for path in paths if path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES)
+    return sorted(path.relative_to(folder) for path in texts)
+
+
+def _in_split(file: Path, split: str) -> bool:
+    return split.casefold() in re.split(r"[./]", file.as_posix().casefold())
+
+
+def _pick(folder: Path, code: str, files: list[Path]) -> Path:
+    depth = min(len(file.parts) for file in files)
+    files = [file for file in files if len(file.parts) == depth]
+    for split in _DEFAULT_SPLITS:
+        files = [file for file in files if _in_split(file, split)] or files
+    if len(files) > 1:
+        names = ", ".join(sorted(map(str, files)))
+        raise InputError(
+            f"{folder} has several {language_name(code)} files ({names}); name a split."
+        )
+    return files[0]
+
+
+def _read_columns(path: Path, codes: Sequence[str]) -> Corpus:
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise InputError(
+            f"{path} is not a table ({', '.join(TABLE_SUFFIXES)}). For text files named by "
+            "language, give their folder."
+        )
+    rows = read_table(
+        path,
+        lambda cells: len(set(map(find_language, cells)).intersection(codes)),
+        wanted=f"a column for {' or '.join(map(language_name, codes))}",
+    )
+    if not rows:
+        raise InputError(f"The corpus is empty: {path} has no rows.")
+    columns: dict[str, str] = {}
+    for name in dict.fromkeys(name for row in rows for name in row.fields):
+        if (code := find_language(name)) in codes and columns.setdefault(code, name) != name:
+            raise InputError(f"{path}: the columns {columns[code]} and {name} name one language.")
+    return Corpus(
+        {code: [(row.text(name) or "").strip() for row in rows] for code, name in columns.items()},
+        {code: f"{path}, column {name}" for code, name in columns.items()},
+    )

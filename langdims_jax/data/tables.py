@@ -1,0 +1,147 @@
+"""Reads TSV, CSV, xlsx and JSON Lines into rows. Cells of a sheet stay text, "NA" and "007" too."""
+
+import csv
+import io
+import json
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from langdims_jax.data.text import read_text
+from langdims_jax.errors import InputError
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".tsv", ".csv", ".xlsx", *_JSON_SUFFIXES)
+_HEADER_SEARCH_ROWS = 20
+
+_Grid = list[tuple[int, list[str]]]  # each row's line number and cells
+
+
+class Row(NamedTuple):
+    path: Path
+    line: int
+    fields: dict[str, Any]
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+    def text(self, column: str) -> str | None:
+        """The value under `column`, in any letter case; None if the row has none."""
+        names = [name for name in self.fields if same_name(name, column)]
+        value = self.fields[column if column in names else names[0]] if names else None
+        if not isinstance(value, str | None):
+            raise InputError(f"{self.place}: `{column}` must be text, but is {value!r}.")
+        return value
+
+    def required_text(self, column: str) -> str:
+        if (value := self.text(column)) is None:
+            raise InputError(f"{self.place} has no `{column}`, only {', '.join(self.fields)}.")
+        return value
+
+
+def same_name(header: str, column: str) -> bool:
+    return header.strip().casefold() == column.casefold()
+
+
+def read_table(path: Path, header_score: Callable[[Sequence[str]], int], wanted: str) -> list[Row]:
+    """The rows that are not blank.
+
+    The header is the row near the top with the highest `header_score`, which counts the columns
+    that the caller knows; so titles are skipped and the separator is found. `wanted` names those
+    columns in the message when there are none.
+    """
+    if path.suffix.lower() in _JSON_SUFFIXES:
+        return _json_rows(path)
+    grids = _sheets(path) if path.suffix.lower() == ".xlsx" else _delimited(path)
+    best = (0, 0)
+    for grid, fault in grids:
+        for index, (_, cells) in enumerate(grid[:_HEADER_SEARCH_ROWS]):
+            if (score := header_score(cells)) and (score, len(cells)) > best:
+                best, chosen = (score, len(cells)), (grid[index:], fault)
+    if best == (0, 0):
+        raise InputError(f"{path} has no header row with {wanted}.")
+    grid, fault = chosen
+    if fault:
+        raise InputError(fault)
+    return _named_rows(path, grid)
+
+
+def _json_rows(path: Path) -> list[Row]:
+    rows = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            fields = json.loads(line)
+            json.dumps(fields, ensure_ascii=False).encode()  # refuses half a surrogate pair
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: not a line of JSON ({error}).") from error
+        if not isinstance(fields, dict):
+            raise InputError(f"{path}, line {number}: each line must be one JSON object.")
+        rows.append(Row(path, number, fields))
+    return rows
+
+
+def _named_rows(path: Path, grid: _Grid) -> list[Row]:
+    (header_line, header), *body = grid
+    names = [name.strip() for name in header]
+    folded = [name.casefold() for name in names if name]
+    if repeated := {name for name in folded if folded.count(name) > 1}:
+        raise InputError(f"{path}, line {header_line}: two columns are named {repeated.pop()!r}.")
+    rows = []
+    for line, cells in body:
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under {len(names)} columns. "
+                "Put quotes around text that holds the separator."
+            )
+        padded = zip(names, cells + [""] * len(names), strict=False)
+        rows.append(Row(path, line, {name: cell for name, cell in padded if name}))
+    return rows
+
+
+def _delimited(path: Path) -> Iterator[tuple[_Grid, str | None]]:
+    """The file as each separator splits it, and what is wrong with that reading."""
+    text = read_text(path)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    for separator in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+        grid, fault = _split(path, text, separator, quoted=True)
+        # Spreadsheets quote a TSV's cells, but in corpora a quotation mark is just text.
+        swallowed = any("\t" in cell and "\n" in cell for _, cells in grid for cell in cells)
+        if separator == "\t" and (fault or swallowed):
+            grid, fault = _split(path, text, separator, quoted=False)
+        yield grid, fault
+
+
+def _split(path: Path, text: str, separator: str, quoted: bool) -> tuple[_Grid, str | None]:
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quotechar='"' if quoted else None,
+        skipinitialspace=True,
+        strict=True,
+    )
+    grid: _Grid = []
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                grid.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        return grid, f"{path}, line {line}: a quotation mark is out of place ({error})."
+    return grid, None
+
+
+def _sheets(path: Path) -> Iterator[tuple[_Grid, None]]:
+    import openpyxl  # slow to import, and rarely needed
+
+    try:
+        book = openpyxl.load_workbook(path, data_only=True)
+    except (OSError, KeyError, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read {path} as an xlsx workbook: {error}") from error
+    for sheet in book.worksheets:
+        rows = (["" if cell is None else str(cell) for cell in row] for row in sheet.values)
+        yield [(line, cells) for line, cells in enumerate(rows, 1) if "".join(cells).strip()], None

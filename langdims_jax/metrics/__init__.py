@@ -1,0 +1,1 @@
+"""Language identification and translation scores. Nothing here needs a model."""

@@ -1,0 +1,107 @@
+"""Layers that models share. Activations are float32; only matrix products use the weights' type."""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from langdims_jax.models.config import Rope
+from langdims_jax.models.weights import Weight
+
+
+def parameter(shapes: Mapping[str, tuple[int, ...]], sharded_axis: int | None = None) -> nnx.Param:
+    return nnx.Param(Weight(shapes, sharded_axis))
+
+
+def contract(equation: str, left: Array, right: Array) -> Array:
+    """An einsum in the type of `right`, accumulated in float32."""
+    # Accelerators round float32 operands unless told not to.
+    precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
+    left = left.astype(right.dtype)
+    return jnp.einsum(
+        equation, left, right, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def project(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "tokens outputs"]:
+    """x @ weight.T, accumulated in float32."""
+    if jax.default_backend() == "cpu" and weight.dtype == jnp.float32:
+        # XLA repacks the right operand on every call, so the weights go on the left: up to twice
+        # as fast below 64 tokens. The barriers keep the compiler from swapping them back.
+        barrier = jax.lax.optimization_barrier
+        return barrier(weight @ barrier(x.T)).T
+    return contract("ti,oi->to", x, weight)
+
+
+class Linear(nnx.Module):
+    """One or more of a checkpoint's linear layers with the same input, as a single product."""
+
+    def __init__(
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool,
+        sharded_axis: int,
+        shards: int = 1,
+    ) -> None:
+        self.shards = shards
+        self.bounds = tuple(itertools.accumulate(size // shards for size in outputs.values()))[:-1]
+        self.weight = parameter(
+            {f"{name}.weight": (size, inputs) for name, size in outputs.items()}, sharded_axis
+        )
+        biases = {f"{name}.bias": (size,) for name, size in outputs.items()}
+        self.bias = parameter(biases) if bias else None
+
+    def __call__(self, x: Float[Array, "tokens inputs"]) -> list[Float[Array, "tokens _outputs"]]:
+        y = project(x, self.weight[...])
+        if self.bias is not None:
+            y += self.bias[...]
+        parts = jnp.split(y.reshape(len(x), self.shards, -1), self.bounds, axis=-1)
+        return [part.reshape(len(x), -1) for part in parts]
+
+
+class Norm(nnx.Module):
+    """RMSNorm, or with `centred` a LayerNorm without bias."""
+
+    def __init__(self, name: str, size: int, eps: float, centred: bool = False) -> None:
+        self.eps, self.centred = eps, centred
+        self.scale = parameter({f"{name}.weight": (size,)})
+
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        if self.centred:
+            x -= x.mean(-1, keepdims=True)
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale[...]
+
+
+Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
+
+
+def rotation(positions: Int[Array, " tokens"], rope: Rope, head_dim: int) -> Rotation:
+    """The cosine and sine of each position's rotary angles."""
+    frequencies = rope.theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    if rope.kind == "linear":
+        frequencies /= rope.factor
+    elif rope.kind == "llama3":
+        # Slow rotations are stretched by `factor`, fast ones kept, and those between blended.
+        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+        kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+        frequencies *= kept + (1 - kept) / rope.factor
+    angles = positions[:, None, None] * frequencies.astype(np.float32)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(
+    x: Float[Array, "tokens heads head_dim"], by: Rotation, interleaved: bool
+) -> Float[Array, "tokens heads head_dim"]:
+    """Interleaved pairs come out as two halves, which a query-key product cannot tell."""
+    cos, sin = by
+    real, imaginary = (x[..., ::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([real * cos - imaginary * sin, imaginary * cos + real * sin], axis=-1)

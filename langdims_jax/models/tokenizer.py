@@ -1,0 +1,62 @@
+"""A model's tokenizer, exactly as transformers builds it.
+
+Importing transformers takes seconds, so the pipeline that it builds is cached, and later runs need
+only the `tokenizers` library. Chat templates always go through transformers.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from langdims_jax.errors import InputError
+from langdims_jax.storage import cache_folder, write_atomically
+
+_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "config.json")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        files = sorted(path for name in _FILES for path in folder.glob(name) if path.is_file())
+        if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {path.name for path in files}:
+            raise InputError(f"The model in {folder} has no tokenizer.json.")
+        digest = hashlib.sha256(importlib.metadata.version("transformers").encode())
+        for path in files:
+            digest.update(path.read_bytes())
+        cached = cache_folder("tokenizers") / f"{digest.hexdigest()}.json"
+        if not cached.exists():
+            write_atomically(cached, self._reference.backend_tokenizer.to_str().encode())
+        self._pipeline = tokenizers.Tokenizer.from_file(str(cached))
+        self._pipeline.no_padding()
+        self._pipeline.no_truncation()
+
+    @functools.cached_property
+    def _reference(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        except (OSError, ValueError, ImportError) as error:
+            raise InputError(f"The tokenizer in {self._folder} does not load: {error}") from error
+
+    def encode(self, texts: Sequence[str], chat: bool = False) -> list[list[int]]:
+        """With `chat`, each text is a user's turn, and only the template adds special tokens."""
+        if chat:
+            texts = [self._as_chat(text) for text in texts]
+        encodings = self._pipeline.encode_batch_fast(list(texts), add_special_tokens=not chat)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
+        return self._pipeline.decode(tokens, skip_special_tokens=not keep_special)
+
+    def _as_chat(self, text: str) -> str:
+        if not self._reference.chat_template:
+            raise InputError("This model has no chat template; run it without chat.")
+        return self._reference.apply_chat_template(
+            [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+        )

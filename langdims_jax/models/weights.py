@@ -1,0 +1,93 @@
+"""One description of a parameter gives its tensors in the checkpoint, its shape and its sharding.
+
+A model is first built with a `Weight` in place of each array; `fill` then swaps in the arrays.
+"""
+
+import concurrent.futures
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+import ml_dtypes  # noqa: F401  (safetensors reads bfloat16 only once NumPy knows the type)
+import numpy as np
+import safetensors
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from langdims_jax.errors import InputError
+
+MODEL_AXIS = "model"
+Tree = TypeVar("Tree")
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """Tensors that are stacked along their first axis into one parameter.
+
+    They are stacked shard by shard, so that each device holds a slice of every one of them.
+    """
+
+    shapes: Mapping[str, tuple[int, ...]]
+    sharded_axis: int | None = None
+
+
+class TensorFiles:
+    """The tensors of a checkpoint's safetensors files."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            try:
+                with safetensors.safe_open(path, "np") as file:
+                    tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            except (OSError, safetensors.SafetensorError) as error:
+                raise InputError(f"{path} is missing or damaged: {error}") from error
+            for name, tensor in tensors.items():
+                if tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                    raise InputError(f"{path}: {name} has the quantised type {tensor.get_dtype()}.")
+                self.shapes[name] = tuple(tensor.get_shape())
+                self._paths[name] = path
+
+    def read(self, name: str) -> np.ndarray:
+        # A file that stayed open would keep its mapped pages: a second copy of the weights.
+        with safetensors.safe_open(self._paths[name], "np") as file:
+            return file.get_tensor(name)
+
+
+def fill(blueprint: Tree, files: TensorFiles, dtype: DTypeLike, mesh: Mesh) -> Tree:
+    """Replaces each `Weight` in `blueprint` with its array, placed on `mesh`."""
+    weights, structure = jax.tree.flatten(blueprint)
+    _check_tensors(weights, files)
+
+    def load(weight: Weight) -> jax.Array:
+        parts = [files.read(name) for name in weight.shapes]
+        array = _stack(parts, mesh.shape[MODEL_AXIS]).astype(dtype, copy=False)
+        spec = [MODEL_AXIS if axis == weight.sharded_axis else None for axis in range(array.ndim)]
+        return jax.device_put(array, NamedSharding(mesh, PartitionSpec(*spec))).block_until_ready()
+
+    with concurrent.futures.ThreadPoolExecutor(max_workers=4) as pool:
+        return jax.tree.unflatten(structure, pool.map(load, weights))
+
+
+def _stack(parts: Sequence[np.ndarray], shards: int) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0]
+    stacked = np.concatenate([part.reshape(shards, -1) for part in parts], axis=1)
+    return stacked.reshape(-1, *parts[0].shape[1:])
+
+
+def _check_tensors(weights: Sequence[Weight], files: TensorFiles) -> None:
+    expected = {name: shape for weight in weights for name, shape in weight.shapes.items()}
+    # Older checkpoints store the rotary frequencies, which follow from the config.
+    found = {name: shape for name, shape in files.shapes.items() if not name.endswith("inv_freq")}
+    faults = [
+        f"{name}: expected {expected.get(name, 'none')}, found {found.get(name, 'none')}"
+        for name in sorted(expected.keys() | found.keys())
+        if expected.get(name) != found.get(name)
+    ]
+    if faults:
+        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
+        raise InputError(f"The weights do not match config.json. {'; '.join(faults[:8])}{more}.")

@@ -1,0 +1,1 @@
+"""Devices, batching, the decode loop and resumable outputs."""

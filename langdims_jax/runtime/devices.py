@@ -1,0 +1,99 @@
+"""Everything that depends on the hardware: the mesh, the number type, step sizes and memory."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jax.sharding import AxisType, Mesh
+
+from langdims_jax.errors import InputError
+from langdims_jax.models.weights import MODEL_AXIS
+from langdims_jax.storage import cache_folder
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How work is cut into steps. Each size is a compiled shape."""
+
+    decode_sizes: tuple[int, ...]  # rows of a decode step; the last is the default batch size
+    prefill_sizes: tuple[int, ...]  # prompt tokens of a prefill step
+    tile: int  # prompt tokens that attend together
+    min_keys: int  # the narrowest slot table
+    key_chunk: int  # keys gathered at a time
+    gather_bytes: int  # limit on those gathered keys
+    layers_per_call: int
+    lookahead: int  # decode steps launched before the host reads a result
+
+
+def plan_for(dtype: jnp.dtype) -> Plan:
+    if jax.default_backend() == "cpu":
+        # Every padded row costs arithmetic, so sizes are dense; one block compiles quickly.
+        # A bfloat16 product with one row is ten times slower than one with two.
+        small, large = ((1,), ()) if dtype == jnp.float32 else ((), (96, 128))
+        return Plan(
+            decode_sizes=(*small, 2, 4, 8, 16, 24, 32, 48, 64, *large),
+            prefill_sizes=(32, 64, 128, 256),
+            tile=16,
+            min_keys=256,
+            key_chunk=32,
+            gather_bytes=1 << 20,
+            layers_per_call=1,
+            lookahead=0,
+        )
+    return Plan(
+        decode_sizes=(4, 16, 64, 128, 256),
+        prefill_sizes=(128, 2048),
+        tile=32,
+        min_keys=128,
+        key_chunk=512,
+        gather_bytes=1 << 30,
+        layers_per_call=4,
+        lookahead=1,
+    )
+
+
+def round_up(size: int, sizes: Sequence[int] = ()) -> int:
+    """The first of `sizes` that holds `size`; past them, the next power of two."""
+    return next((bound for bound in sizes if bound >= size), 1 << (size - 1).bit_length())
+
+
+def make_mesh(devices: int = 1) -> Mesh:
+    """A mesh that splits each layer over this many devices."""
+    if not 1 <= devices <= jax.local_device_count():
+        raise InputError(f"{devices} devices were asked for; {jax.local_device_count()} exist.")
+    return jax.make_mesh(
+        (devices,), (MODEL_AXIS,), (AxisType.Auto,), devices=jax.local_devices()[:devices]
+    )
+
+
+def free_bytes(mesh: Mesh) -> int:
+    stats = [device.memory_stats() for device in mesh.local_devices]
+    if not all(stats):
+        return psutil.virtual_memory().available
+    return sum(device["bytes_limit"] - device["bytes_in_use"] for device in stats)
+
+
+def choose_dtype(name: str | None, parameters: int) -> jnp.dtype:
+    """By default bfloat16, except on a CPU that only emulates it and has room for float32."""
+    if name is None:
+        roomy = 4 * parameters < psutil.virtual_memory().total / 2
+        emulated = jax.default_backend() == "cpu" and not _cpu_has_bfloat16()
+        name = "float32" if emulated and roomy else "bfloat16"
+    if name not in ("float32", "bfloat16"):
+        raise InputError(f"dtype is {name}, but must be float32 or bfloat16.")
+    return jnp.dtype(name)
+
+
+def _cpu_has_bfloat16() -> bool:
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    return __cpu_features__.get("AVX512BF16", False)
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has set up a cache of their own."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

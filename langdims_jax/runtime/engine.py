@@ -1,0 +1,162 @@
+"""The decode loop. Prompts are packed without padding, and a finished row is replaced at once."""
+
+import collections
+import dataclasses
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from langdims_jax.errors import require_range
+from langdims_jax.models.attention import SCRATCH_SLOT
+from langdims_jax.models.sites import UNEDITED, Intervention
+from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.runtime.devices import round_up
+from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.programs import Draw
+from langdims_jax.runtime.sampling import Sampler
+from langdims_jax.runtime.slots import SlotAllocator
+from langdims_jax.runtime.steps import ON_DEVICE, PrefillBatch, Track, pack
+from langdims_jax.runtime.stops import StopStrings
+
+
+class Request(NamedTuple):
+    prompt: Sequence[int]
+    max_new_tokens: int
+    setting: int = UNEDITED
+    edited: slice = slice(None)  # the positions that `setting` applies to
+    seed: int = 0  # 64 bits
+
+
+class Completion(NamedTuple):
+    request: int  # its index
+    text: str
+    tokens: list[int]
+    ended: bool  # by an end token or a stop string, rather than by the length limit
+
+
+@dataclasses.dataclass(eq=False)
+class _Row:
+    index: int
+    request: Request
+    track: Track
+    output: list[int] = dataclasses.field(default_factory=list)
+    done: bool = False
+
+
+def complete(
+    model: LanguageModel,
+    requests: Sequence[Request],
+    decoding: Decoding,
+    edit: Intervention | None = None,
+    batch_size: int | None = None,
+) -> Iterator[Completion]:
+    """Yields each request's completion as it finishes. Requests start in order."""
+    if batch_size is not None:
+        require_range("batch_size", batch_size, 1)
+    if requests:
+        yield from _Engine(model, requests, decoding, edit, batch_size).run()
+
+
+class _Engine:
+    """A prompt's last token is read by its first decode step, so prefill needs no logits."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        edit: Intervention | None,
+        batch_size: int | None,
+    ) -> None:
+        self.programs = programs = model.programs
+        self.plan = programs.plan
+        self.batch_size = batch_size or self.plan.decode_sizes[-1]
+        self.edit, self.sampler = programs.put((edit, Sampler.of(decoding)))
+        self.stops = StopStrings(model.tokenizer, decoding.stop)
+        self.end_tokens = model.checkpoint.end_tokens
+
+        context = model.config.context
+        self.lengths = [min(len(r.prompt) + r.max_new_tokens, context) for r in requests]
+        # One row more than the batch, so that a prefix outlives the rows that computed it.
+        longest = heapq.nlargest(self.batch_size + 1, self.lengths)
+        self.pool = programs.borrow_pool(wanted=sum(longest) + 1, needed=longest[0] + 1)
+        self.allocator = SlotAllocator(len(self.pool.tokens))
+
+        self.waiting = collections.deque(enumerate(requests))
+        self.half_read: _Row | None = None
+        self.running: list[_Row] = []
+
+    def run(self) -> Iterator[Completion]:
+        launched: collections.deque[tuple[list[_Row], jax.Array]] = collections.deque()
+        while self.waiting or self.half_read or self.running or launched:
+            while len(self.running) <= self.batch_size and self._prefill():
+                pass
+            rows = [row for row in self.running if row.track.position < len(row.track.slots) - 1]
+            if rows:
+                launched.append(self._decode(rows[: self.batch_size]))
+            if len(launched) > (self.plan.lookahead if rows else 0):
+                yield from self._collect(*launched.popleft())
+        self.programs.return_pool(self.pool)
+
+    def _admit(self) -> _Row | None:
+        if not self.waiting:
+            return None
+        index, request = self.waiting[0]
+        length, prefix = self.lengths[index], len(request.prompt) - 1
+        settings = np.full(length, UNEDITED, np.int32)
+        settings[request.edited] = request.setting
+        reserved = self.allocator.reserve(
+            request.prompt[:prefix], settings[:prefix].tolist(), private=length - prefix
+        )
+        if reserved is None:
+            return None
+        self.waiting.popleft()
+        slots, shared = reserved
+        tokens = np.full(length, ON_DEVICE, np.int32)
+        tokens[: prefix + 1] = request.prompt
+        return _Row(index, request, Track(tokens, settings, np.array(slots, np.int32), shared))
+
+    def _prefill(self) -> bool:
+        """Reads one step's worth of prompts. False if there were none, or no room for them."""
+        batch, before = PrefillBatch(self.plan), len(self.running)
+        while batch.room and (row := self.half_read or self._admit()):
+            whole = batch.add(row.track, stop=len(row.request.prompt) - 1)
+            self.half_read = None if whole else row
+            if whole:
+                self.running.append(row)
+        if batch.runs:
+            step = self.programs.put(batch.pack(self.programs.key_bytes))
+            self.programs.forward(self.pool, step, self.edit)
+        return bool(batch.runs) or len(self.running) > before
+
+    def _decode(self, rows: list[_Row]) -> tuple[list[_Row], jax.Array]:
+        programs = self.programs
+        # Attention runs as far as the longest row of a block, so like lengths go together.
+        rows.sort(key=lambda row: row.track.position)
+        size = round_up(len(rows), self.plan.decode_sizes)
+        step = pack([(row.track, 1) for row in rows], size, 1, self.plan, programs.key_bytes)
+        slots, seeds = np.full(size, SCRATCH_SLOT, np.int32), np.zeros(size, np.uint64)
+        slots[: len(rows)] = [row.track.slots[row.track.position] for row in rows]
+        seeds[: len(rows)] = [row.request.seed ^ row.track.position for row in rows]
+        step, draw = programs.put((step, Draw(slots, seeds.view(np.uint32).reshape(size, 2))))
+        hidden = programs.forward(self.pool, step, self.edit)
+        chosen = programs.sample(self.pool, step, hidden, self.sampler, draw)
+        chosen.copy_to_host_async()
+        return rows, chosen
+
+    def _collect(self, rows: list[_Row], chosen: jax.Array) -> Iterator[Completion]:
+        for row, token in zip(rows, chosen.tolist(), strict=False):
+            if row.done:  # it ended while this step was already under way
+                continue
+            at_end_token = token in self.end_tokens
+            if not at_end_token:
+                row.output.append(token)
+            ended = at_end_token or self.stops.reached(row.output)
+            if ended or len(row.request.prompt) + len(row.output) == len(row.track.slots):
+                row.done = True
+                self.allocator.release(row.track.slots.tolist())
+                yield Completion(row.index, self.stops.text(row.output), row.output, ended)
+        self.running = [row for row in self.running if not row.done]

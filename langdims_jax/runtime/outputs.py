@@ -1,0 +1,128 @@
+"""Outputs that record how they were made, survive a kill, and are never silently overwritten."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+import langdims_jax
+from langdims_jax.errors import InputError
+from langdims_jax.storage import cache_folder, write_atomically
+
+RECORD_VERSION = 1
+Fields = dict[str, Any]
+
+
+def versions() -> dict[str, str]:
+    libraries = ("jax", "flax", "transformers", "tokenizers", "numpy", "sacrebleu")
+    found = {name: importlib.metadata.version(name) for name in libraries}
+    return {"langdims": langdims_jax.__version__, **found}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def require_same_settings(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    if changed := [key for key in wanted if digest(stored.get(key)) != digest(wanted[key])]:
+        raise InputError(
+            f"{path} was made with other settings ({', '.join(changed)}). "
+            "Choose another output, or delete this one."
+        )
+
+
+@contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Checks that `path` can be written, and keeps other runs on this machine away from it."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"The output {path} must be a regular file.")
+    lock = filelock.FileLock(cache_folder("locks") / digest(str(path.resolve())), timeout=0)
+    try:
+        probe = path.with_name(f".{path.name}.probe")
+        write_atomically(probe, b"")
+        probe.unlink()
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise InputError(f"Another run is writing {path}.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def is_unfinished(path: Path) -> bool:
+    return _journal_path(path).exists()
+
+
+class RowWriter:
+    """Writes JSON Lines in input order, from rows that finish in any order.
+
+    A row that finishes before an earlier one waits in `<out>.partial`, which is removed when the
+    file is whole. `<out>.meta.json` holds the settings that a resumed run must match.
+    """
+
+    def __init__(self, path: Path, total: int, settings: Fields, about: Fields) -> None:
+        self._path, self._journal, self._total = path, _journal_path(path), total
+        record_path = path.with_name(f"{path.name}.meta.json")
+        if path.exists() and (has_content(path) or has_content(self._journal)):
+            if not record_path.exists():
+                raise InputError(f"{path} exists already. Choose another output, or delete it.")
+            record = json.loads(record_path.read_bytes())
+            require_same_settings(path, record["settings"], settings)
+        else:
+            record = {"version": RECORD_VERSION, "settings": settings, **about}
+            write_atomically(record_path, json.dumps(record, indent=2).encode())
+            self._journal.write_bytes(b"")
+        self._written = len(_whole_lines(path))
+        self._early: dict[int, Fields] = dict(map(json.loads, _whole_lines(self._journal)))
+        self._drain()
+
+    @property
+    def missing(self) -> list[int]:
+        return [index for index in range(self._written, self._total) if index not in self._early]
+
+    def add(self, index: int, row: Fields) -> None:
+        if index != self._written:
+            _append(self._journal, [index, row])
+        self._early[index] = row
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._written in self._early:
+            _append(self._path, self._early.pop(self._written))
+            self._written += 1
+        if self._written >= self._total:
+            self._journal.unlink(missing_ok=True)
+
+
+def _journal_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+def _append(path: Path, value: Any) -> None:
+    line = json.dumps(value, ensure_ascii=False)
+    for separator in "\x85\u2028\u2029":  # some readers end a line at these
+        line = line.replace(separator, json.dumps(separator).strip('"'))
+    with path.open("ab") as file:
+        file.write(f"{line}\n".encode())
+
+
+def _whole_lines(path: Path) -> list[bytes]:
+    """Creates the file if need be, and drops a last line that a kill cut short."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        *lines, torn = file.read().split(b"\n")
+        if torn:
+            file.truncate(file.tell() - len(torn))
+    return lines

@@ -1,0 +1,194 @@
+"""The compiled programs of a decoder, and the pool of key-value slots that they work on.
+
+A step is one call to embed, one call for each few layers and one call to sample. Layers differ only
+in their weights, so they share a program, and compile time does not grow with depth.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int, UInt32
+
+from langdims_jax.errors import InputError
+from langdims_jax.models.attention import KeyValues
+from langdims_jax.models.decoder import Block, Decoder, Vocabulary
+from langdims_jax.models.layers import Rotation, rotation
+from langdims_jax.models.sites import Hidden, Intervention, Site
+from langdims_jax.models.weights import MODEL_AXIS
+from langdims_jax.runtime.devices import free_bytes, plan_for, round_up
+from langdims_jax.runtime.sampling import Sampler
+from langdims_jax.runtime.steps import ON_DEVICE, Step
+
+States = dict[tuple[Site, int], Hidden]
+
+
+@dataclasses.dataclass
+class Pool:
+    """What each slot holds: a token, and its keys and values at every layer."""
+
+    tokens: Int[Array, " slots"]
+    stages: list[list[KeyValues]]
+
+
+class Draw(NamedTuple):
+    """For each row of a decode step, where its new token goes and its random key."""
+
+    slots: Int[np.ndarray, " rows"]
+    keys: UInt32[np.ndarray, "rows 2"]
+
+
+class Programs:
+    def __init__(self, decoder: Decoder, mesh: Mesh, dtype: jnp.dtype) -> None:
+        self.config, self.plan = decoder.config, plan_for(dtype)
+        self.key_bytes = self.config.kv_heads * self.config.head_dim * dtype.itemsize
+        self._mesh, self._dtype = mesh, dtype
+        self._everywhere = NamedSharding(mesh, PartitionSpec())
+        self._by_head = NamedSharding(mesh, PartitionSpec(None, MODEL_AXIS, None))
+        self._spare: Pool | None = None
+
+        layers = self.config.layers
+        self._span = max(n for n in range(1, self.plan.layers_per_call + 1) if layers % n == 0)
+        starts, blocks = range(0, layers, self._span), list(decoder.blocks)
+        stages = [blocks[start : start + self._span] for start in starts]
+        self._stages = [jax.tree.leaves(stage) for stage in stages]
+        self._first_layers = self.put([np.int32(start + 1) for start in starts])
+        self._vocabulary = jax.tree.leaves(decoder.vocabulary)
+
+        same, by_head = self._everywhere, self._by_head
+        self._embed = _compile(_embed, decoder.vocabulary, same, donate_argnums=1)
+        self._sample = _compile(_sample, decoder.vocabulary, same, donate_argnums=1)
+        self._logits = _compile(Vocabulary.logits, decoder.vocabulary, same)
+        self._stage = _compile(
+            _stage, stages[0], (same, by_head, same), donate_argnums=1, static_argnums=7
+        )
+
+    def put(self, tree: Any) -> Any:
+        return jax.device_put(tree, self._everywhere)
+
+    def forward(
+        self, pool: Pool, step: Step, edit: Intervention | None, states: States | None = None
+    ) -> Hidden:
+        """Runs a step through every layer. `states`, if given, receives the state at each site."""
+        hidden, angles, pool.tokens = self._embed(self._vocabulary, pool.tokens, step, edit)
+        if states is not None:
+            states[Site.RESIDUAL, 0] = hidden
+        for index, (weights, first) in enumerate(
+            zip(self._stages, self._first_layers, strict=True)
+        ):
+            hidden, pool.stages[index], seen = self._stage(
+                weights, pool.stages[index], hidden, angles, step, edit, first, states is not None
+            )
+            if states is not None:
+                states |= {(site, index * self._span + 1 + n): x for (site, n), x in seen.items()}
+        return hidden
+
+    def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
+        return self._logits(self._vocabulary, hidden)
+
+    def sample(
+        self, pool: Pool, step: Step, hidden: Hidden, sampler: Sampler, draw: Draw
+    ) -> Int[Array, " rows"]:
+        chosen, pool.tokens = self._sample(
+            self._vocabulary, pool.tokens, step, hidden, sampler, draw
+        )
+        return chosen
+
+    def borrow_pool(self, wanted: int, needed: int) -> Pool:
+        """A pool of `wanted` slots, or as many as fit in memory but at least `needed`."""
+        pool, self._spare = self._spare, None
+        if pool is not None and len(pool.tokens) >= wanted:
+            return pool
+        del pool
+        slot_bytes = 2 * self.config.layers * self.key_bytes
+        share = 0.5 if jax.default_backend() == "cpu" else 0.8
+        fitting = int(share * free_bytes(self._mesh)) // slot_bytes
+        if fitting < needed:
+            raise InputError(
+                f"The longest sequence needs {needed * slot_bytes / 1e9:.1f} GB of cache, which "
+                "does not fit in memory. Shorten it or lower max_new_tokens."
+            )
+        # Sizes are rounded, since the pool's size is part of each compiled shape.
+        grain = round_up(max(wanted, 2048)) // 4
+        slots = -(-wanted // grain) * grain
+        if slots > fitting:
+            slots = max(needed, fitting - fitting % max(1, round_up(fitting) // 8))
+        shape = (slots, self.config.kv_heads, self.config.head_dim)
+        zeros = jax.jit(
+            functools.partial(jnp.zeros, shape, self._dtype), out_shardings=self._by_head
+        )
+        stages = [[KeyValues(zeros(), zeros()) for _ in range(self._span)] for _ in self._stages]
+        return Pool(self.put(np.zeros(slots, np.int32)), stages)
+
+    def return_pool(self, pool: Pool) -> None:
+        """Keeps the pool for the next job, which then needs no new memory and no new shapes."""
+        self._spare = pool
+
+
+def _compile(function: Callable, module: Any, out_shardings: Any, **options: Any) -> Callable:
+    """Jits a function of a module as one of its bare arrays, which are far quicker to pass."""
+    structure = jax.tree.structure(module)
+
+    def program(arrays: list[Array], *arguments: Any) -> Any:
+        return function(jax.tree.unflatten(structure, arrays), *arguments)
+
+    program.__name__ = function.__name__
+    return jax.jit(program, out_shardings=out_shardings, **options)
+
+
+def _embed(
+    vocabulary: Vocabulary, stored: Int[Array, " slots"], step: Step, edit: Intervention | None
+) -> tuple[Hidden, Rotation, Int[Array, " slots"]]:
+    config, layout = vocabulary.config, step.layout
+    tokens = jnp.where(step.tokens == ON_DEVICE, stored[layout.slots], step.tokens)
+    hidden = vocabulary.embed(tokens)
+    if edit is not None:
+        hidden = edit(Site.RESIDUAL, jnp.int32(0), hidden, step.settings)
+    angles = rotation(layout.positions, config.rope, config.head_dim)
+    return hidden, angles, stored.at[layout.slots].set(tokens)
+
+
+def _stage(
+    blocks: list[Block],
+    pools: list[KeyValues],
+    hidden: Hidden,
+    angles: Rotation,
+    step: Step,
+    edit: Intervention | None,
+    first_layer: Int[Array, ""],
+    capture: bool,
+) -> tuple[Hidden, list[KeyValues], States]:
+    seen: States = {}
+
+    def tap(offset: int, site: Site, x: Hidden) -> Hidden:
+        if edit is not None:
+            x = edit(site, first_layer + offset, x, step.settings)
+        if capture:
+            seen[site, offset] = x
+        return x
+
+    for offset, block in enumerate(blocks):
+        hidden, pools[offset] = block(
+            hidden, pools[offset], step.layout, angles, functools.partial(tap, offset)
+        )
+    return hidden, pools, seen
+
+
+def _sample(
+    vocabulary: Vocabulary,
+    stored: Int[Array, " slots"],
+    step: Step,
+    hidden: Hidden,
+    sampler: Sampler,
+    draw: Draw,
+) -> tuple[Int[Array, " rows"], Int[Array, " slots"]]:
+    tables, reach = step.layout.tables, step.layout.reach
+    written = jnp.arange(tables.shape[1]) < reach[:, None]
+    history = stored[jnp.where(written, tables, tables[:, :1])]
+    chosen = sampler.choose(vocabulary.logits(hidden), history, jnp.asarray(draw.keys))
+    return chosen, stored.at[draw.slots].set(chosen)

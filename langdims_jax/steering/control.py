@@ -1,0 +1,124 @@
+"""A control: each language's dimensions and values, and its safetensors file."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jaxtyping import Float, Int
+
+from langdims_jax.data.languages import language_code, language_name
+from langdims_jax.errors import InputError
+from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.outputs import digest
+from langdims_jax.storage import write_atomically
+
+FORMAT, VERSION = "langdims-control", 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LanguageControl:
+    """hidden[indices] = alpha * values at `layer`. Indices run from the most telling down."""
+
+    indices: Int[np.ndarray, " k"]
+    values: Float[np.ndarray, " k"]
+    layer: int
+    alpha: float
+    barred: list[int] = dataclasses.field(default_factory=list)  # massive-activation dimensions
+    tuning: dict[str, Any] | None = None  # None if layer and alpha were both given
+
+    @property
+    def works(self) -> bool | None:
+        """Whether the tuned setting steered held-out sentences; None if it was not tuned."""
+        return self.tuning["works"] if self.tuning else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Control:
+    """What steers one model into each of some languages. Index it by language."""
+
+    languages: Mapping[str, LanguageControl]
+    model: Mapping[str, Any]
+    site: str = "residual"
+    positions: str = "both"
+    record: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # how it was found
+
+    def __getitem__(self, lang: str) -> LanguageControl:
+        code = language_code(lang)
+        if code not in self.languages:
+            raise InputError(
+                f"The control has no {language_name(code)}, only {', '.join(self.languages)}."
+            )
+        return self.languages[code]
+
+    def require_fit(self, model: LanguageModel, other_weights: bool = False) -> None:
+        """Refuses a model of another shape, or unless `other_weights`, with other weights."""
+        misfit = f"The control was found on {self.model['name']} and does not fit "
+        for key, value in _shape(model).items():
+            if self.model[key] != value:
+                raise InputError(
+                    f"{misfit}{model.checkpoint.name}: {key} is {value}, not {self.model[key]}."
+                )
+        if not other_weights and self.model["fingerprint"] != model.checkpoint.fingerprint:
+            raise InputError(
+                f"{misfit}{model.checkpoint.name}: the weights differ. If one is fine-tuned from "
+                "the other, allow_other_weights applies the control anyway."
+            )
+
+    def digest(self) -> str:
+        """Changes whenever the control would steer differently."""
+        languages = {
+            code: [each.indices.tolist(), each.values.tolist(), each.layer, each.alpha]
+            for code, each in self.languages.items()
+        }
+        return digest([languages, self.site, self.positions])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        tensors, languages = {}, {}
+        for code, language in self.languages.items():
+            fields = languages[code] = dataclasses.asdict(language)
+            tensors[f"{code}.indices"] = np.ascontiguousarray(fields.pop("indices"), np.int32)
+            tensors[f"{code}.values"] = np.ascontiguousarray(fields.pop("values"), np.float32)
+        metadata = {
+            "format": FORMAT,
+            "version": str(VERSION),
+            "site": self.site,
+            "positions": self.positions,
+            "model": json.dumps(self.model),
+            "languages": json.dumps(languages),
+            "record": json.dumps(self.record),
+        }
+        write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
+
+
+def model_record(model: LanguageModel) -> dict[str, Any]:
+    return {**model.describe(), **_shape(model)}
+
+
+def _shape(model: LanguageModel) -> dict[str, Any]:
+    return {key: getattr(model.config, key) for key in ("family", "width", "layers")}
+
+
+def load_control(path: str | os.PathLike[str]) -> Control:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise InputError(f"{path} is not a langdims control.")
+            if int(metadata["version"]) > VERSION:
+                raise InputError(f"{path} comes from a newer langdims; upgrade to read it.")
+            languages = {
+                code: LanguageControl(
+                    file.get_tensor(f"{code}.indices"), file.get_tensor(f"{code}.values"), **fields
+                )
+                for code, fields in json.loads(metadata["languages"]).items()
+            }
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is not a readable control file: {error}") from error
+    model, record = json.loads(metadata["model"]), json.loads(metadata["record"])
+    return Control(languages, model, metadata["site"], metadata["positions"], record)

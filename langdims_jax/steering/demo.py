@@ -1,0 +1,34 @@
+"""The main job in small: find dimensions on the built-in sample, then steer new sentences."""
+
+from collections.abc import Sequence
+
+from langdims_jax.data.downloads import SAMPLE
+from langdims_jax.data.languages import language_name
+from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.steering.control import Control
+from langdims_jax.steering.find import find_control
+from langdims_jax.steering.generation import generate
+from langdims_jax.steering.recipe import Recipe
+from langdims_jax.steering.templates import fill_template
+
+SOURCES = (  # none of them is in the sample
+    "The museum is closed on Mondays.",
+    "My brother lives in a small house near the sea.",
+    "We need more time to finish the project.",
+)
+_DECODING = Decoding(max_new_tokens=32, stop="\n", repetition_penalty=1.1)
+
+
+def demonstrate(
+    model: LanguageModel, langs: Sequence[str], recipe: Recipe
+) -> tuple[Control, dict[str, dict[str, str]]]:
+    """The control, and for each source its output unsteered and in each language."""
+    control = find_control(model, SAMPLE, langs, recipe)
+    cells = [(source, code) for source in SOURCES for code in (None, *control.languages)]
+    prompts = [fill_template(recipe.template, source) for source, _ in cells]
+    outputs = generate(model, prompts, control, [code for _, code in cells], _DECODING)
+    table: dict[str, dict[str, str]] = {source: {} for source in SOURCES}
+    for (source, code), output in zip(cells, outputs, strict=True):
+        table[source][language_name(code) if code else "unsteered"] = output.strip()
+    return control, table

@@ -1,0 +1,64 @@
+import json
+import os
+
+import jax
+import pytest
+
+import langdims_jax as ld
+from langdims_jax.cli.main import run
+from tests.helpers import Oracle, make_checkpoint
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LANGDIMS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return ld.load_model(tiny_folder, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny_folder):
+    return Oracle(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def control(tiny):
+    return ld.find_control(tiny, "sample", ["fr", "ja"], ld.Recipe(layer=2, alpha=1.5, k=16))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command that must succeed, and returns its JSON result."""
+
+    def succeed(*arguments):
+        capsys.readouterr()
+        status = run([*arguments, "--json"])
+        captured = capsys.readouterr()
+        assert status == 0, captured.err
+        return json.loads(captured.out)
+
+    return succeed
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must exit with 2, and returns its one message."""
+
+    def fail(*arguments):
+        capsys.readouterr()
+        assert run(arguments) == 2
+        captured = capsys.readouterr()
+        assert not captured.out
+        return captured.err.strip().splitlines()[-1]
+
+    return fail

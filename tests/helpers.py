@@ -1,0 +1,115 @@
+"""Small random checkpoints, and transformers as the oracle."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from langdims_jax.data.downloads import SAMPLE
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENGLISH = (SAMPLE / "en.txt").read_text(encoding="utf-8").splitlines()
+FRENCH = (SAMPLE / "fr.txt").read_text(encoding="utf-8").splitlines()
+
+
+def make_tokenizer():
+    """Byte-level BPE that adds BOS, pads with EOS, and has BOS in its chat template too."""
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE())
+    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pipeline.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=512,
+        special_tokens=["<unk>", "<s>", "</s>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    pipeline.train_from_iterator(ENGLISH + FRENCH, trainer)
+    pipeline.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 1)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=pipeline,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template="{{ bos_token }}User: {{ messages[0].content }}{{ eos_token }}Bot:",
+    )
+
+
+def make_checkpoint(folder, family="llama", seed=0, dtype=torch.float32, **options):
+    sizes = {
+        "vocab_size": 512,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.15,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 2,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **sizes | options)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # norms start as ones and biases as zeros, which would hide faults
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+class Oracle:
+    def __init__(self, name):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        return self.model(torch.tensor([tokens])).logits[0].numpy()
+
+    def _at_layer(self, layer):
+        body = self.model.model
+        return body.layers[layer - 1] if layer else body.embed_tokens
+
+    def states(self, tokens):
+        """The residual stream at each layer, and last the input of the last MLP's norm."""
+        states, layers = {}, self.model.model.layers
+        with contextlib.ExitStack() as hooks:
+            for n in range(len(layers) + 1):
+                hook = lambda _, x, y, n=n: states.update({n: y[0]})  # noqa: E731
+                hooks.enter_context(self._at_layer(n).register_forward_hook(hook))
+            if norm := getattr(layers[-1], "post_attention_layernorm", None):
+                hook = lambda _, x: states.update({len(layers) + 1: x[0][0]})  # noqa: E731
+                hooks.enter_context(norm.register_forward_pre_hook(hook))
+            self.logits(tokens)
+        return torch.stack([states[n] for n in sorted(states)]).double().numpy()
+
+    def generate(self, prompt, language=None, positions="both", **options):
+        """Greedy text, with the overwrite of a `LanguageControl` done by a hook."""
+
+        def hook(module, inputs, hidden):
+            is_prompt = hidden.shape[1] > 1
+            if positions in ("both", "prompt" if is_prompt else "output"):
+                written = language.alpha * torch.tensor(language.values)
+                hidden[:, int(is_prompt) :, language.indices.tolist()] = written
+
+        tokens = self.tokenizer(prompt, return_tensors="pt")
+        with contextlib.ExitStack() as hooks:
+            if language:
+                hooks.enter_context(self._at_layer(language.layer).register_forward_hook(hook))
+            output = self.model.generate(**tokens, do_sample=False, **options)
+        new = output[0, tokens.input_ids.shape[1] :]
+        return self.tokenizer.decode(new, skip_special_tokens=True)
+
+
+def relative_error(found, expected):
+    return abs(found - expected).max() / abs(expected).max()

@@ -1,0 +1,87 @@
+import json
+import shutil
+import unittest.mock
+
+import huggingface_hub
+import pytest
+
+import langdims_jax as ld
+from langdims_jax.models.tokenizer import Tokenizer
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
+        ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
+        ({"attention_softcap": 30}, "attention_softcap"),
+        ({"intermediate_size": 128}, r"down_proj.weight: expected \(64, 128\), found \(64, 96\)"),
+        ({"num_hidden_layers": 3}, "layers.3.input_layernorm.weight: expected none"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(folder, changes, named):
+    edit_config(folder, **changes)
+    with pytest.raises(ld.InputError, match=named):
+        ld.load_model(folder)
+
+
+def test_a_cut_shard_is_named(folder):
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(ld.InputError, match=shard.name):
+        ld.load_model(folder)
+
+
+def test_pickled_weights_are_never_opened(folder):
+    for path in folder.glob("model*"):
+        path.unlink()
+    (folder / "pytorch_model.bin").write_bytes(b"")
+    with pytest.raises(ld.InputError, match="only safetensors"):
+        ld.load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [("GatedRepoError", "is gated"), ("RepositoryNotFoundError", "neither")]
+)
+def test_hub_refusals_name_the_cause(monkeypatch, error, message):
+    def download(*arguments, **options):
+        response = unittest.mock.Mock(headers={})
+        raise getattr(huggingface_hub.errors, error)("401", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(ld.InputError, match=f"some/model.*{message}"):
+        ld.load_model("some/model")
+
+
+def test_bos_is_added_once_with_and_without_a_chat_template(tiny, oracle):
+    (plain,), (chat,) = tiny.encode(["Hello"]), tiny.encode(["Hello"], chat=True)
+    assert plain == oracle.tokenizer("Hello").input_ids
+    assert tiny.tokenizer.decode(chat, keep_special=True) == "<s>User: Hello</s>Bot:"
+    assert plain.count(1) == chat.count(1) == 1
+
+
+def test_a_changed_tokenizer_is_not_read_from_the_cache(folder):
+    before = Tokenizer(folder).encode(["the weather"])
+    path = folder / "tokenizer.json"
+    content = json.loads(path.read_text(encoding="utf-8"))
+    content["model"]["merges"] = []
+    path.write_text(json.dumps(content))
+    assert len(Tokenizer(folder).encode(["the weather"])[0]) == 12 > len(before[0])

@@ -1,0 +1,65 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import langdims_jax as ld
+from tests.helpers import ENGLISH, Oracle, make_checkpoint, relative_error
+
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama2": ("llama", {"num_key_value_heads": 4, "dtype": torch.float16}),
+    "llama3": ("llama", {"rope_parameters": {**LLAMA_3_ROPE, "rope_theta": 5e5}, "head_dim": 32}),
+    "smollm2": ("llama", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+    "biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "linear_rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+    "cohere": ("cohere", {}),
+}
+TOKENS = np.random.default_rng(0).integers(512, size=300).tolist()  # more than one CPU step
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_and_greedy_text_match_transformers(name, tmp_path):
+    family, options = FAMILIES[name]
+    make_checkpoint(tmp_path, family, **options)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    model, oracle = ld.load_model(tmp_path, dtype="float32"), Oracle(tmp_path)
+    assert relative_error(ld.logits(model, TOKENS), oracle.logits(TOKENS)) < 1e-4
+    expected = oracle.generate(ENGLISH[0], max_new_tokens=20)
+    assert ld.generate(model, ENGLISH[0], decoding=ld.Decoding(20)) == [expected]
+
+
+def test_rope_settings_of_older_config_files(tmp_path):
+    make_checkpoint(tmp_path, **FAMILIES["llama3"][1])
+    expected = Oracle(tmp_path).logits(TOKENS)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 5e5, "rope_scaling": LLAMA_3_ROPE}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert (
+        relative_error(ld.logits(ld.load_model(tmp_path, dtype="float32"), TOKENS), expected) < 1e-4
+    )
+
+
+def test_layers_count_from_the_embedding_and_none_is_normalised(tiny, oracle):
+    states, expected = ld.hidden_states(tiny, TOKENS), oracle.states(TOKENS)[:-1]
+    assert states.shape == expected.shape == (5, 300, 64)
+    assert max(map(relative_error, states, expected)) < 1e-4
+
+
+def test_bfloat16_stays_close(tiny_folder, oracle):
+    found, expected = (
+        ld.logits(ld.load_model(tiny_folder, dtype="bfloat16"), TOKENS),
+        oracle.logits(TOKENS),
+    )
+    assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.05

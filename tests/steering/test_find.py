@@ -1,0 +1,155 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import langdims_jax as ld
+from langdims_jax.runtime.engine import Completion
+from langdims_jax.steering import tuning
+from langdims_jax.steering.find import Search
+from langdims_jax.steering.statistics import measure
+from tests.helpers import ENGLISH, FRENCH, Oracle, make_checkpoint, relative_error
+
+CORPUS = {"en": ENGLISH[:30], "fr": FRENCH[:30]}
+FIXED = ld.Recipe(layer=2, alpha=0.5)
+
+
+def oracle_means(oracle, sentences):
+    tokens = oracle.tokenizer(sentences).input_ids
+    return np.mean([oracle.states(each)[:, 1:].mean(1) for each in tokens], axis=0)
+
+
+def test_streamed_means_match_float64_over_unpadded_sentences(tiny, oracle):
+    sentences = [*FRENCH[:40], " ".join(FRENCH[:20]), "Oui", *FRENCH[40:]]
+    stats, expected = measure(tiny, tiny.encode(sentences)), oracle_means(oracle, sentences)
+    assert max(map(relative_error, [*stats.means, stats.final], expected)) < 1e-4
+
+
+def test_means_are_float32_under_a_bfloat16_model(tiny_folder):
+    model = ld.load_model(tiny_folder, dtype="bfloat16")
+    once, often = (measure(model, model.encode(FRENCH[:1] * n)).means[0] for n in (1, 400))
+    assert often.dtype == np.float32 and relative_error(often, once) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "cohere"])
+@pytest.mark.parametrize("setting", ["parallel", "monolingual"])
+def test_dimensions_and_values_follow_the_paper(tmp_path, family, setting):
+    oracle = Oracle(make_checkpoint(tmp_path, family))
+    french, english = oracle_means(oracle, CORPUS["fr"]), oracle_means(oracle, CORPUS["en"])
+    baseline = english[-1] if setting == "parallel" else french[5 * 4 // 8]
+    top = np.argsort(-abs(french[-1] - baseline))[: 64 // 10]
+    corpus = CORPUS if setting == "parallel" else {"French": CORPUS["fr"]}
+    control = ld.find_control(ld.load_model(tmp_path, dtype="float32"), corpus, "fr", FIXED)
+    assert control.record["settings"]["setting"] == setting
+    np.testing.assert_array_equal(control["fr"].indices, top)
+    np.testing.assert_allclose(control["fr"].values, french[-1, top], rtol=1e-3)
+
+
+def test_a_planted_massive_dimension_is_barred(tiny, tiny_folder, tmp_path):
+    best = int(ld.find_control(tiny, CORPUS, "fr", FIXED)["fr"].indices[0])
+    oracle = Oracle(tiny_folder)
+    with torch.no_grad():
+        oracle.model.model.embed_tokens.weight[1, best] = 5000
+    oracle.model.save_pretrained(tmp_path)
+    oracle.tokenizer.save_pretrained(tmp_path)
+    model = ld.load_model(tmp_path, dtype="float32")
+    found = ld.find_control(model, CORPUS, "fr", dataclasses.replace(FIXED, k=63))["fr"]
+    assert found.barred == [best] and best not in found.indices
+    with pytest.raises(ld.InputError, match="only 63 dimensions are left"):
+        ld.find_control(model, CORPUS, "fr", dataclasses.replace(FIXED, k=64))
+
+
+@pytest.mark.parametrize("size", [4, 50, 60, 100])
+def test_tuning_sentences_are_never_measured(tiny, size):
+    corpus = {"en": ENGLISH[:size] * 2, "fr": FRENCH[:size] * 2}
+    sample = Search(tiny, corpus, ["fr"], ld.Recipe())._samples["fr"]
+    measured = {tiny.tokenizer.decode(tokens) for tokens in sample.target}
+    assert sample.references and not measured & set(sample.references)
+    assert [FRENCH[ENGLISH.index(source)] for source in sample.sources] == sample.references
+
+
+def scripted_tuning(tiny, control, monkeypatch, scripts):
+    """Tunes with the model replaced by one script for each layer, from reference to output."""
+
+    class ScriptedJob(tuning.Job):
+        def __init__(self, model, prompts, control, steerings, *arguments, **options):
+            super().__init__(model, prompts, control, steerings, *arguments, **options)
+            self.cells = list(zip(prompts, steerings, strict=True))
+
+        def run(self):
+            for index, (prompt, steering) in enumerate(self.cells):
+                reference = FRENCH[ENGLISH.index(prompt)]
+                yield Completion(index, scripts[steering.layer](reference), [], ended=True)
+
+    monkeypatch.setattr(tuning, "Job", ScriptedJob)
+    settings = [ld.Steering("fr", layer, 1.0) for layer in range(len(scripts))]
+    pairs = list(zip(ENGLISH[:20], FRENCH[:20], strict=True))
+    return tuning.tune(tiny, control, settings, pairs, ld.Recipe(template="{source}"))
+
+
+def test_loops_single_words_and_copies_cannot_win(tiny, control, monkeypatch):
+    scripts = [
+        lambda reference: "Français",
+        lambda reference: " ".join([reference] * 4),
+        lambda reference: "pr les " * 12,
+        lambda reference: ENGLISH[FRENCH.index(reference)],
+        lambda reference: "Je crois que " + reference[: len(reference) // 2],
+    ]
+    result = scripted_tuning(tiny, control, monkeypatch, scripts)
+    assert (result["layer"], result["works"], result["sentences"]) == (4, True, 20)
+    assert [trial["quality"] for trial in result["trials"][:4]] == [0, 0, 0, 0]
+
+
+def test_fluent_text_that_ignores_the_source_does_not_work(tiny, control, monkeypatch):
+    result = scripted_tuning(tiny, control, monkeypatch, [lambda reference: FRENCH[50]])
+    assert result["usable"] == 100 and not result["works"]
+
+
+@pytest.mark.parametrize(("langs", "references"), [(["en", "fr"], "corpus"), (["fr"], "model")])
+def test_it_says_so_when_no_setting_works(tiny, caplog, langs, references):
+    corpus = {lang: CORPUS[lang] for lang in langs}
+    found = ld.find_control(tiny, corpus, "fr", ld.Recipe(tuning_sentences=7))["fr"]
+    assert found.works is False and found.tuning["references"] == references
+    assert "No setting works for French" in caplog.text
+
+
+@pytest.mark.parametrize("given", [{"layer": 1}, {"alpha": 0.25}])
+def test_what_is_given_is_not_tuned(tiny, given):
+    found = ld.find_control(tiny, CORPUS, "fr", ld.Recipe(tuning_sentences=1, **given))["fr"]
+    trials = found.tuning["trials"]
+    assert len(trials) > 1 and all(given.items() <= trial.items() for trial in trials)
+
+
+def test_a_control_survives_its_file(control, tmp_path):
+    control.save(tmp_path / "control.safetensors")
+    loaded = ld.load_control(tmp_path / "control.safetensors")
+    assert loaded.digest() == control.digest()
+    assert (loaded.model, loaded.record) == (control.model, control.record)
+    assert (loaded.site, loaded.positions) == ("residual", "both")
+
+
+def test_files_that_are_no_control_are_refused(control, tmp_path):
+    path = tmp_path / "control.safetensors"
+    control.save(path)
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(ld.InputError, match="not a readable control"):
+        ld.load_control(path)
+    safetensors.numpy.save_file({"x": np.zeros(1)}, path)
+    with pytest.raises(ld.InputError, match="not a langdims control"):
+        ld.load_control(path)
+    safetensors.numpy.save_file({}, path, {"format": "langdims-control", "version": "99"})
+    with pytest.raises(ld.InputError, match="newer langdims"):
+        ld.load_control(path)
+
+
+def test_a_control_fits_only_its_own_model(control, tmp_path):
+    wider = ld.LanguageModel(make_checkpoint(tmp_path / "wider", hidden_size=128))
+    with pytest.raises(ld.InputError, match="width is 128, not 64"):
+        control.require_fit(wider, other_weights=True)
+    retrained = ld.LanguageModel(make_checkpoint(tmp_path / "retrained", seed=1))
+    with pytest.raises(ld.InputError, match="weights differ"):
+        ld.generate(retrained, "Hello", control, "fr")
+    control.require_fit(retrained, other_weights=True)
+    control.require_fit(ld.LanguageModel(make_checkpoint(tmp_path / "bf16", dtype=torch.bfloat16)))
