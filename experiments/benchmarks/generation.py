@@ -19,7 +19,7 @@ from typing import Any
 
 import sides
 import workload
-from absl import app, flags
+from absl import app, flags, logging
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hub id or a folder.")
@@ -92,6 +92,7 @@ def compare(folder: Path, count: int, batch_sizes: list[int]) -> None:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     if FLAGS.call:
         answer_call()
         return

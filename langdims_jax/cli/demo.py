@@ -9,12 +9,12 @@ from langdims_jax.steering.templates import template_text
 # The 135M and 360M models change language too, but lose most of the meaning.
 _MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # Tuning this model takes minutes on a laptop, so its layer and alpha are given.
-_QUICK = Recipe(layer=16, alpha=0.15, sentences=24)
+_QUICK = Recipe(layer=16, alpha=0.15, sentences=32)
 
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_model_flags(values, default=_MODEL)
-    options.definer(values)(flags.DEFINE_list, "langs", "fr,es,it", "Languages of the sample.")
+    options.definer(values)(flags.DEFINE_list, "langs", "fr,es", "Languages of the sample.")
 
 
 def run(values: flags.FlagValues) -> options.Result:

@@ -52,6 +52,21 @@ class _Softmax(NamedTuple):
     weighted: Queries
 
 
+def storage_type(dtype: jnp.dtype) -> jnp.dtype:
+    """The pool keeps bfloat16 as bits: to update it as such, a CPU would convert all of it."""
+    return jnp.dtype(jnp.uint16) if dtype == jnp.bfloat16 else dtype
+
+
+def _store(stored: Array, slots: Int[Array, " tokens"], x: Array) -> Array:
+    bits = x.astype(jnp.bfloat16).view(jnp.uint16) if stored.dtype == jnp.uint16 else x
+    return stored.at[slots].set(bits)
+
+
+def _gather(stored: Array, slots: Int[Array, "tiles keys"]) -> Gathered:
+    bits = stored.at[slots].get(mode="promise_in_bounds")
+    return bits.view(jnp.bfloat16) if stored.dtype == jnp.uint16 else bits
+
+
 def attend(
     queries: Float[Array, "tokens heads head_dim"],
     new: KeyValues,
@@ -60,7 +75,7 @@ def attend(
     window: int | None,
 ) -> tuple[Float[Array, "tokens heads*head_dim"], KeyValues]:
     """Stores the step's keys and values, then lets each token attend to its sequence so far."""
-    pool = jax.tree.map(lambda old, x: old.at[layout.slots].set(x.astype(old.dtype)), pool, new)
+    pool = jax.tree.map(lambda stored, x: _store(stored, layout.slots, x), pool, new)
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, pool.keys.shape[1], -1, head_dim) / math.sqrt(head_dim)
     tiled = (grouped[layout.tiles], layout.positions[layout.tiles], layout.tables, layout.reach)
@@ -84,7 +99,7 @@ def _attend_block(
         slots = jnp.where(key_positions < reach[:, None], slots, SCRATCH_SLOT)
         distance = positions[..., None] - key_positions
         visible = (distance >= 0) & (distance < window if window else True)
-        keys, values = (x.at[slots].get(mode="promise_in_bounds") for x in pool)
+        keys, values = (_gather(stored, slots) for stored in pool)
         return _accumulate(state, queries, keys, values, visible)
 
     zeros = jnp.zeros_like(queries[..., :1])
@@ -110,18 +125,23 @@ def _accumulate(
     return _Softmax(peak, total, state.weighted * decay + _mix(weights, values))
 
 
-# With one query a tile, the matrix products are too thin to be quick. A broadcast and a sum fuse
-# with the gather instead, so a decode step reads each key once and copies none.
+# With one query a tile, the matrix products are thin and need the gathered keys copied out first.
+# Elementwise products fuse with the gather instead, and where chosen below take half the time.
 
 
 def _scores(queries: Queries, keys: Gathered) -> Scores:
-    if queries.shape[1] == 1:
-        return jnp.moveaxis((queries * keys[:, :, :, None]).sum(-1), 1, -1)[:, None]
+    _, count, _, group, _ = queries.shape
+    if count == 1 and jax.default_backend() == ("cpu" if group > 1 else "gpu"):
+        scores = jax.lax.optimization_barrier((queries * keys[:, :, :, None]).sum(-1))
+        return jnp.moveaxis(scores, 1, -1)[:, None]
     return contract("tqhgd,tkhd->tqhgk", queries, keys)
 
 
 def _mix(weights: Scores, values: Gathered) -> Queries:
-    if weights.shape[1] == 1:
-        by_key = jnp.moveaxis(weights[:, 0], -1, 1)[..., None]
-        return (by_key * values[:, :, :, None]).sum(1, keepdims=True)
+    _, count, _, group, _ = weights.shape
+    if count == 1 and jax.default_backend() in (("cpu",) if group > 1 else ("cpu", "gpu")):
+        by_key = jax.lax.optimization_barrier(jnp.moveaxis(weights[:, 0], -1, 1))[..., None]
+        # A written-out sum vectorises; XLA's own reduction over a middle axis does not.
+        partial = sum(by_key[:, n::16] * values[:, n::16, :, None] for n in range(16))
+        return jax.lax.optimization_barrier(partial).sum(1, keepdims=True)
     return contract("tqhgk,tkhd->tqhgd", weights, values)

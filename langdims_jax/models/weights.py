@@ -14,11 +14,11 @@ import ml_dtypes  # noqa: F401  (safetensors reads bfloat16 only once NumPy know
 import numpy as np
 import safetensors
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
 
 from langdims_jax.errors import InputError
 
 MODEL_AXIS = "model"
+_ALIGNMENT = 64
 Tree = TypeVar("Tree")
 
 
@@ -57,14 +57,14 @@ class TensorFiles:
             return file.get_tensor(name)
 
 
-def fill(blueprint: Tree, files: TensorFiles, dtype: DTypeLike, mesh: Mesh) -> Tree:
+def fill(blueprint: Tree, files: TensorFiles, dtype: np.dtype, mesh: Mesh) -> Tree:
     """Replaces each `Weight` in `blueprint` with its array, placed on `mesh`."""
     weights, structure = jax.tree.flatten(blueprint)
     _check_tensors(weights, files)
 
     def load(weight: Weight) -> jax.Array:
         parts = [files.read(name) for name in weight.shapes]
-        array = _stack(parts, mesh.shape[MODEL_AXIS]).astype(dtype, copy=False)
+        array = _stack(parts, mesh.shape[MODEL_AXIS], dtype)
         spec = [MODEL_AXIS if axis == weight.sharded_axis else None for axis in range(array.ndim)]
         return jax.device_put(array, NamedSharding(mesh, PartitionSpec(*spec))).block_until_ready()
 
@@ -72,10 +72,14 @@ def fill(blueprint: Tree, files: TensorFiles, dtype: DTypeLike, mesh: Mesh) -> T
         return jax.tree.unflatten(structure, pool.map(load, weights))
 
 
-def _stack(parts: Sequence[np.ndarray], shards: int) -> np.ndarray:
-    if len(parts) == 1:
-        return parts[0]
-    stacked = np.concatenate([part.reshape(shards, -1) for part in parts], axis=1)
+def _stack(parts: Sequence[np.ndarray], shards: int, dtype: np.dtype) -> np.ndarray:
+    """Stacks and converts in one pass, into memory aligned so that a CPU device need not copy it."""
+    size = sum(part.size for part in parts) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    stacked = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype)
+    shards = shards if len(parts) > 1 else 1
+    pieces = [part.reshape(shards, -1) for part in parts]
+    np.concatenate(pieces, axis=1, out=stacked.reshape(shards, -1), casting="unsafe")
     return stacked.reshape(-1, *parts[0].shape[1:])
 
 

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt32
 
 from langdims_jax.errors import InputError
-from langdims_jax.models.attention import KeyValues
+from langdims_jax.models.attention import KeyValues, storage_type
 from langdims_jax.models.decoder import Block, Decoder, Vocabulary
 from langdims_jax.models.layers import Rotation, rotation
 from langdims_jax.models.sites import Hidden, Intervention, Site
@@ -47,7 +47,7 @@ class Programs:
     def __init__(self, decoder: Decoder, mesh: Mesh, dtype: jnp.dtype) -> None:
         self.config, self.plan = decoder.config, plan_for(dtype)
         self.key_bytes = self.config.kv_heads * self.config.head_dim * dtype.itemsize
-        self._mesh, self._dtype = mesh, dtype
+        self._mesh, self._dtype = mesh, storage_type(dtype)
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         self._by_head = NamedSharding(mesh, PartitionSpec(None, MODEL_AXIS, None))
         self._spare: Pool | None = None

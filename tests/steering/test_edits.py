@@ -54,13 +54,13 @@ def test_rows_of_one_batch_each_match_a_pytorch_hook(tiny, oracle, control):
 
 def test_changing_an_edit_traces_nothing(tiny_folder, control, monkeypatch):
     model, traces = ld.load_model(tiny_folder, dtype="float32"), []
+    smaller = ld.find_control(model, "sample", "de", ld.Recipe(layer=1, alpha=2, k=3, sentences=2))
     edit_type = type(build_edit(1, [], [])[0])
     apply = edit_type.__call__
     monkeypatch.setattr(edit_type, "__call__", lambda *args: traces.append(1) or apply(*args))
     outputs = {ld.generate(model, PROMPT, decoding=DECODING)[0]}
     first = len(traces)
     elsewhere = dataclasses.replace(control, site="pre_mlp")
-    smaller = ld.find_control(model, "sample", "de", ld.Recipe(layer=1, alpha=2, k=3, sentences=2))
     for used, lang in [
         (control, "fr"),
         (control, "ja"),
