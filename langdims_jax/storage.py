@@ -6,11 +6,16 @@ from pathlib import Path
 
 import platformdirs
 
+from langdims_jax.errors import InputError
+
 
 def cache_folder(name: str) -> Path:
     root = os.environ.get("LANGDIMS_CACHE") or platformdirs.user_cache_path("langdims")
     folder = Path(root) / name
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}; set LANGDIMS_CACHE to a folder.") from error
     return folder
 
 

@@ -1,6 +1,7 @@
 """`langdims score`."""
 
 import dataclasses
+import logging
 
 from absl import flags
 
@@ -38,7 +39,8 @@ def run(values: flags.FlagValues) -> options.Result:
     from langdims_jax.metrics.scores import score
     from langdims_jax.runtime.outputs import is_unfinished, versions
 
-    path, default = options.as_path(values.generations), values.lang and language_code(values.lang)
+    path = options.as_path(values.generations)
+    default = language_code(values.lang) if values.lang else None
     if is_unfinished(path):
         raise InputError(f"{path} is unfinished. Run its generate command again to complete it.")
     if not (rows := read_columns(path, [values.output_field])):
@@ -51,11 +53,13 @@ def run(values: flags.FlagValues) -> options.Result:
         return [row.required_text(name) for row in rows] if used else None
 
     langs = [row_language(row) or default for row in rows]
-    if not all(langs):
-        raise InputError(f"{rows[langs.index(default)].place} has no `lang`; give --lang.")
+    if None in langs:
+        raise InputError(f"{rows[langs.index(None)].place} has no `lang`; give --lang.")
+    if default and (others := sum(lang != default for lang in langs)):
+        logging.getLogger(__name__).warning("%d rows are scored in their own `lang`.", others)
     scores = score(
         [row.required_text(values.output_field) for row in rows],
-        langs,
+        [lang for lang in langs if lang],
         column("reference_field"),
         column("source_field"),
         prompts=[row.text("prompt") for row in rows],

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from langdims_jax.data.downloads import locate
@@ -69,27 +69,31 @@ def read_corpus(
 
 def _read_folder(folder: Path, codes: Sequence[str], split: str | None) -> Corpus:
     # Each language's files, by what is left of their path without the language.
-    named: dict[str, dict[str, Path]] = {}
+    named: dict[str, dict[Path, Path]] = {}
     for file in _text_files(folder):
-        parts = file.name.split(".")
-        for part in parts if not split or _in_split(file, split) else ():
-            is_pair = "-" in part and set(part.split("-")) & set(parts)  # as in train.en-de.de
-            if (code := find_language(part)) in codes and not is_pair:
-                rest = file.parent / ".".join(other for other in parts if other != part)
-                if named.setdefault(code, {}).setdefault(str(rest), file) != file:
-                    raise InputError(
-                        f"{folder}: {named[code][str(rest)]} and {file} name one language."
-                    )
+        if split and not _in_split(file, split):
+            continue
+        for code, rest in _languages_named(file, codes):
+            if (other := named.setdefault(code, {}).setdefault(rest, file)) != file:
+                raise InputError(f"{folder}: {other} and {file} name one language.")
     # Files that belong together come first, so that train.en is never paired with test.fr.
-    common = [r for files in named.values() for r in files if all(r in f for f in named.values())]
+    common = set.intersection(*map(set, named.values())) if named else set()
     chosen = {
-        code: folder / _pick(folder, code, [files[rest] for rest in set(common) or files])
+        code: folder / _pick(folder, code, [files[rest] for rest in common or files])
         for code, files in named.items()
     }
     return Corpus(
         {code: read_lines(path) for code, path in chosen.items()},
         {code: str(path) for code, path in chosen.items()},
     )
+
+
+def _languages_named(file: Path, codes: Sequence[str]) -> Iterator[tuple[str, Path]]:
+    parts = file.name.split(".")
+    for part in parts:
+        is_pair = "-" in part and set(part.split("-")) & set(parts)  # as in train.en-de.de
+        if (code := find_language(part)) and code in codes and not is_pair:
+            yield code, file.parent / ".".join(other for other in parts if other != part)
 
 
 def _text_files(folder: Path) -> list[Path]:
@@ -131,8 +135,14 @@ def _read_columns(path: Path, codes: Sequence[str]) -> Corpus:
         raise InputError(f"The corpus is empty: {path} has no rows.")
     columns: dict[str, str] = {}
     for name in dict.fromkeys(name for row in rows for name in row.fields):
-        if (code := find_language(name)) in codes and columns.setdefault(code, name) != name:
+        if not (code := find_language(name)) or code not in codes:
+            continue
+        if columns.setdefault(code, name) != name:
             raise InputError(f"{path}: the columns {columns[code]} and {name} name one language.")
+        if all(find_language(row.text(name) or "") for row in rows[:20]):
+            raise InputError(
+                f"{path} labels rows by language; it needs a column for each language."
+            )
     return Corpus(
         {code: [(row.text(name) or "").strip() for row in rows] for code, name in columns.items()},
         {code: f"{path}, column {name}" for code, name in columns.items()},

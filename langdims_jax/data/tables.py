@@ -55,14 +55,20 @@ def read_table(path: Path, header_score: Callable[[Sequence[str]], int], wanted:
     if path.suffix.lower() in _JSON_SUFFIXES:
         return _json_rows(path)
     grids = _sheets(path) if path.suffix.lower() == ".xlsx" else _delimited(path)
-    best = (0, 0)
-    for grid, fault in grids:
-        for index, (_, cells) in enumerate(grid[:_HEADER_SEARCH_ROWS]):
-            if (score := header_score(cells)) and (score, len(cells)) > best:
-                best, chosen = (score, len(cells)), (grid[index:], fault)
-    if best == (0, 0):
+    readings = [
+        ((score, sum(bool(cell.strip()) for cell in cells)), grid[index:], fault)
+        for grid, fault in grids
+        for index, (_, cells) in enumerate(grid[:_HEADER_SEARCH_ROWS])
+        if (score := header_score(cells))
+    ]
+    if not readings:
         raise InputError(f"{path} has no header row with {wanted}.")
-    grid, fault = chosen
+    # With one column every separator fits the header; then the right one is that which fits all.
+    best = max(rank for rank, _, _ in readings)
+    tied = [
+        (grid, fault or _overflow(path, grid)) for rank, grid, fault in readings if rank == best
+    ]
+    grid, fault = min(tied, key=lambda reading: bool(reading[1]))
     if fault:
         raise InputError(fault)
     return _named_rows(path, grid)
@@ -90,16 +96,19 @@ def _named_rows(path: Path, grid: _Grid) -> list[Row]:
     folded = [name.casefold() for name in names if name]
     if repeated := {name for name in folded if folded.count(name) > 1}:
         raise InputError(f"{path}, line {header_line}: two columns are named {repeated.pop()!r}.")
-    rows = []
-    for line, cells in body:
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells under {len(names)} columns. "
+    padded = ((line, zip(names, cells + [""] * len(names), strict=False)) for line, cells in body)
+    return [Row(path, line, {name: cell for name, cell in row if name}) for line, row in padded]
+
+
+def _overflow(path: Path, grid: _Grid) -> str | None:
+    columns = len(grid[0][1])
+    for line, cells in grid:
+        if "".join(cells[columns:]).strip():
+            return (
+                f"{path}, line {line}: {len(cells)} cells under {columns} columns. "
                 "Put quotes around text that holds the separator."
             )
-        padded = zip(names, cells + [""] * len(names), strict=False)
-        rows.append(Row(path, line, {name: cell for name, cell in padded if name}))
-    return rows
+    return None
 
 
 def _delimited(path: Path) -> Iterator[tuple[_Grid, str | None]]:

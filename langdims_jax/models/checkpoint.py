@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes
+from tqdm import tqdm
 
 from langdims_jax.errors import InputError
 from langdims_jax.models.weights import TensorFiles
@@ -25,7 +26,7 @@ class Checkpoint:
         if self.folder.is_dir():
             self.name = str(self.folder.resolve())
         else:
-            self.folder = _download(self.name, revision, _SMALL_FILES)
+            self.folder = _download(self.name, revision, _SMALL_FILES, quiet=True)
             self.revision = self.folder.name
         if not (self.folder / "config.json").is_file():
             raise InputError(f"The model {self.name} has no config.json.")
@@ -69,12 +70,20 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+class _SilentBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+def _download(name: str, revision: str | None, patterns: list[str], quiet: bool = False) -> Path:
     # Imported here: half a second that a local folder does not need.
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        bar = _SilentBar if quiet else None
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar)
+        )
     except errors.GatedRepoError as error:
         raise InputError(
             f"The model {name} is gated. Accept its licence at https://huggingface.co/{name} "

@@ -49,7 +49,7 @@ class Tokenizer:
         if chat:
             texts = [self._as_chat(text) for text in texts]
         encodings = self._pipeline.encode_batch_fast(list(texts), add_special_tokens=not chat)
-        return [encoding.ids for encoding in encodings]
+        return [_without_second_bos(encoding) for encoding in encodings]
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return self._pipeline.decode(tokens, skip_special_tokens=not keep_special)
@@ -60,3 +60,10 @@ class Tokenizer:
         return self._reference.apply_chat_template(
             [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
         )
+
+
+def _without_second_bos(encoding: tokenizers.Encoding) -> list[int]:
+    """A prompt that was formatted by hand may start with the BOS that is also added to it."""
+    ids = encoding.ids
+    doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]
+    return ids[1:] if doubled else ids

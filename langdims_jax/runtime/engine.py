@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import heapq
+import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from langdims_jax.runtime.stops import StopStrings
 
 
 class Request(NamedTuple):
-    prompt: Sequence[int]
+    prompt: list[int]
     max_new_tokens: int
     setting: int = UNEDITED
     edited: slice = slice(None)  # the positions that `setting` applies to
@@ -82,7 +83,10 @@ class _Engine:
         self.lengths = [min(len(r.prompt) + r.max_new_tokens, context) for r in requests]
         # One row more than the batch, so that a prefix outlives the rows that computed it.
         longest = heapq.nlargest(self.batch_size + 1, self.lengths)
-        self.pool = programs.borrow_pool(wanted=sum(longest) + 1, needed=longest[0] + 1)
+        common = len(os.path.commonprefix([request.prompt[:-1] for request in requests]))
+        sharers = max(0, len(longest) - len({request.setting for request in requests}))
+        wanted = sum(longest) - common * sharers
+        self.pool = programs.borrow_pool(wanted=wanted + 1, needed=longest[0] + 1)
         self.allocator = SlotAllocator(len(self.pool.tokens))
 
         self.waiting = collections.deque(enumerate(requests))

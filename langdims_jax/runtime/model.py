@@ -64,17 +64,20 @@ class LanguageModel:
         """Tokenises, and refuses what the model cannot read. `places` name the texts in messages."""
         encoded = self.tokenizer.encode(texts, chat)
         for index, (text, tokens) in enumerate(zip(texts, encoded, strict=True)):
-            label = f"{places[index] if places else f'Prompt {index + 1}'}: the text {text[:30]!r}"
-            if not tokens:
-                raise InputError(f"{label} is empty.")
-            if len(tokens) >= self.config.context:
-                raise InputError(
-                    f"{label} is too long: it has {len(tokens)} tokens, and the model's context "
-                    f"holds {self.config.context} with the output."
-                )
-            if max(tokens) >= self.config.vocab_size:
-                raise InputError(f"{label} has token {max(tokens)}, which the model lacks.")
+            place = places[index] if places else f"Prompt {index + 1}"
+            self.require_readable(tokens, f"{place}: the text {text[:30]!r}")
         return encoded
+
+    def require_readable(self, tokens: Sequence[int], label: str) -> None:
+        if not len(tokens):
+            raise InputError(f"{label} is empty.")
+        if len(tokens) >= self.config.context:
+            raise InputError(
+                f"{label} is too long: it has {len(tokens)} tokens, and the model's context "
+                f"holds {self.config.context} with the output."
+            )
+        if min(tokens) < 0 or max(tokens) >= self.config.vocab_size:
+            raise InputError(f"{label} has a token outside the model's vocabulary.")
 
     def describe(self) -> dict[str, str | None]:
         return {

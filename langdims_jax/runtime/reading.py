@@ -55,22 +55,28 @@ def read(model: LanguageModel, sequences: Sequence[Sequence[int]]) -> Iterator[R
 
 
 def hidden_states(
-    model: LanguageModel, tokens: Sequence[int]
+    model: LanguageModel, text: str | Sequence[int]
 ) -> Float[np.ndarray, "layers+1 tokens width"]:
-    """The residual stream at every layer, from the embedding output on. None is normalised."""
+    """The residual stream of a text or its token ids, from layer 0 on. None is normalised."""
     layers = range(model.config.layers + 1)
     steps = [
         np.stack([step.states[Site.RESIDUAL, layer] for layer in layers])[:, step.owners != PADDING]
-        for step in read(model, [tokens])
+        for step in _read_one(model, text)
     ]
     return np.concatenate(steps, axis=1)
 
 
-def logits(model: LanguageModel, tokens: Sequence[int]) -> Float[np.ndarray, "tokens vocab"]:
-    """The next-token logits after each of `tokens`."""
+def logits(model: LanguageModel, text: str | Sequence[int]) -> Float[np.ndarray, "tokens vocab"]:
+    """The next-token logits after each token of a text, or after each of some token ids."""
     last = (Site.RESIDUAL, model.config.layers)
     steps = [
         np.asarray(model.programs.logits(step.states[last]))[step.owners != PADDING]
-        for step in read(model, [tokens])
+        for step in _read_one(model, text)
     ]
     return np.concatenate(steps)
+
+
+def _read_one(model: LanguageModel, text: str | Sequence[int]) -> Iterator[Reading]:
+    tokens = model.tokenizer.encode([text])[0] if isinstance(text, str) else text
+    model.require_readable(tokens, "The text")
+    return read(model, [tokens])

@@ -49,12 +49,17 @@ class Control:
     record: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # how it was found
 
     def __getitem__(self, lang: str) -> LanguageControl:
-        code = language_code(lang)
+        return self.languages[self.resolve(lang)]
+
+    def resolve(self, lang: str | None) -> str:
+        """The code of a language that the control holds. None stands for its only one."""
+        held = ", ".join(self.languages)
+        if lang is None and len(self.languages) > 1:
+            raise InputError(f"The control holds {held}; give a lang.")
+        code = next(iter(self.languages)) if lang is None else language_code(lang)
         if code not in self.languages:
-            raise InputError(
-                f"The control has no {language_name(code)}, only {', '.join(self.languages)}."
-            )
-        return self.languages[code]
+            raise InputError(f"The control has no {language_name(code)}, only {held}.")
+        return code
 
     def require_fit(self, model: LanguageModel, other_weights: bool = False) -> None:
         """Refuses a model of another shape, or unless `other_weights`, with other weights."""

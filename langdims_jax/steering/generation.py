@@ -36,6 +36,7 @@ class Job:
     ) -> None:
         self._model, self._decoding = model, decoding or Decoding()
         steerings = _steer_each(len(prompts), control, lang)
+        encoded = model.encode(prompts, chat, places)
         if control:
             control.require_fit(model, allow_other_weights)
         resolved = {
@@ -52,7 +53,6 @@ class Job:
 
         self.requests: list[Request] = []
         repeats = collections.Counter[str]()
-        encoded = model.encode(prompts, chat, places)
         for prompt, tokens, steering in zip(prompts, encoded, steerings, strict=True):
             number, span = UNEDITED, slice(0)
             if steering:
@@ -77,7 +77,7 @@ def _steer_each(
     count: int, control: Control | None, lang: Lang | Sequence[Lang]
 ) -> list[Steering | None]:
     if control and lang is None:
-        lang = only_language(control)
+        lang = control.resolve(None)
     langs = [lang] * count if isinstance(lang, Lang) else list(lang)
     if len(langs) != count:
         raise InputError(f"There are {count} prompts but {len(langs)} languages.")
@@ -88,12 +88,6 @@ def _steer_each(
         if control and control[code].works is False:
             logger.warning("No setting worked for %s when this was tuned.", language_name(code))
     return steerings
-
-
-def only_language(control: Control) -> str:
-    if len(control.languages) > 1:
-        raise InputError(f"The control holds {', '.join(control.languages)}; give a lang.")
-    return next(iter(control.languages))
 
 
 def _resolve(steering: Steering, control: Control) -> tuple[Setting, str]:

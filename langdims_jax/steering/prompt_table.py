@@ -14,7 +14,7 @@ from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import Fields, RowWriter, digest, exclusive, versions
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Steering
-from langdims_jax.steering.generation import Job, only_language
+from langdims_jax.steering.generation import Job
 from langdims_jax.steering.templates import fill_template, template_text
 
 Progress = Callable[[int], object]
@@ -39,18 +39,13 @@ class PromptTable:
         names_language = template is not None and "{language}" in template_text(template)
         if lang and not control and not names_language:
             raise InputError("A language was given, but no control to steer with.")
-        default = lang and language_code(lang)
+        default = language_code(lang) if lang else None
         self._model, self._rows = model, rows
-        prompts, steerings = [], list[Steering | None]()
-        for row in rows:
-            code = (row_language(row) or default) if control or names_language else None
-            prompts.append(_prompt(row, template, code))
-            try:
-                if control:
-                    control[code := code or only_language(control)]
-            except InputError as error:
-                raise InputError(f"{row.place}: {error}") from error
-            steerings.append(Steering(code, **overrides) if control and code else None)
+        codes = [
+            _language(row, default, control) if control or names_language else None for row in rows
+        ]
+        prompts = [_prompt(row, template, code) for row, code in zip(rows, codes, strict=True)]
+        steerings = [Steering(code, **overrides) if control and code else None for code in codes]
         self._job = Job(
             model,
             prompts,
@@ -94,6 +89,14 @@ class PromptTable:
 
     def _with_output(self, index: int, output: str) -> Fields:
         return {**self._rows[index].fields, "output": output}
+
+
+def _language(row: Row, default: str | None, control: Control | None) -> str | None:
+    code = row_language(row) or default
+    try:
+        return control.resolve(code) if control else code
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from error
 
 
 def _prompt(row: Row, template: str | None, code: str | None) -> str:

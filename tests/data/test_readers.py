@@ -70,6 +70,7 @@ def test_an_open_quotation_mark_in_a_tsv_swallows_no_row(tmp_path):
         ("c.csv", b"en,fr,French\na,b,c\n", "fr and French name one language"),
         ("c.csv", b"en,de\na,b\n", "no French"),
         ("c.csv", b"a,b\n", "no header row"),
+        ("c.csv", b"text,lang\nSalut,fr\nHi,en\nOui,fr\n", "a column for each language"),
         ("c.csv", b"en,fr\n", "empty"),
         ("c.jsonl", b'{"en": "a", "fr": "b"}\n{"en"\n', "line 2: not a line of JSON"),
         ("c.jsonl", b'{"en": "a", "fr": [1]}\n', "line 1: `fr` must be text"),
@@ -133,7 +134,8 @@ def test_the_sample_is_aligned_and_in_its_languages():
 def test_prompts(tmp_path):
     (tmp_path / "p.txt").write_text("one, two\n\nthree\n")
     (tmp_path / "p.csv").write_text('Title\nPrompt\n"one, two"\n\nthree\n')
-    for name, lines in [("p.txt", [1, 3]), ("p.csv", [3, 5])]:
+    (tmp_path / "semicolon_locale.csv").write_text("prompt\none, two\nthree\n")
+    for name, lines in [("p.txt", [1, 3]), ("p.csv", [3, 5]), ("semicolon_locale.csv", [2, 3])]:
         rows = read_prompts(tmp_path / name)
         assert [row.text("prompt") for row in rows] == ["one, two", "three"]
         assert [row.line for row in rows] == lines

@@ -76,6 +76,7 @@ def test_bos_is_added_once_with_and_without_a_chat_template(tiny, oracle):
     assert plain == oracle.tokenizer("Hello").input_ids
     assert tiny.tokenizer.decode(chat, keep_special=True) == "<s>User: Hello</s>Bot:"
     assert plain.count(1) == chat.count(1) == 1
+    assert tiny.encode(["<s>Hello"]) == [plain]
 
 
 def test_a_changed_tokenizer_is_not_read_from_the_cache(folder):

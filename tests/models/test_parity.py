@@ -63,3 +63,9 @@ def test_bfloat16_stays_close(tiny_folder, oracle):
         oracle.logits(TOKENS),
     )
     assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.05
+
+
+@pytest.mark.parametrize("tokens", [[], [512], [-1], [5] * 1024])
+def test_tokens_that_the_model_cannot_read_are_refused(tiny, tokens):
+    with pytest.raises(ld.InputError):
+        ld.logits(tiny, tokens)

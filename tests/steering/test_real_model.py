@@ -11,7 +11,13 @@ DECODING = ld.Decoding(max_new_tokens=24, repetition_penalty=1.1)
 
 @pytest.fixture(scope="module")
 def pair():
-    return ld.load_model(SMOL, dtype="float32"), Oracle(SMOL)
+    try:
+        model = ld.LanguageModel(SMOL, dtype="float32")
+    except ld.InputError as error:
+        if "Hugging Face Hub" not in str(error):
+            raise
+        pytest.skip(f"needs {SMOL}: {error}")
+    return model, Oracle(SMOL)
 
 
 def test_logits(pair):
