@@ -50,7 +50,9 @@ def spawn(function: str, folder: Path, cache: str, **arguments: Any) -> dict:
 def answer_call() -> None:
     function, folder, arguments = json.loads(FLAGS.call)
     module, name = function.split(".")
-    result = getattr(sys.modules[module], name)(Path(folder), **arguments)
+    result = getattr({"sides": sides, "workload": workload}[module], name)(
+        Path(folder), **arguments
+    )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(json.dumps(result | {"peak_bytes": result.get("device_peak_bytes") or peak}))
 
@@ -115,9 +117,7 @@ def main(_: list[str]) -> None:
                 "sides.steering_cost", folder, scratch, count=count, dtype=FLAGS.dtype, repeats=7
             )
             steered, unsteered = (statistics.median(runs[key]) for key in ("steered", "unsteered"))
-            print(
-                f"steering costs {steered / unsteered - 1:+.1%} ({steered:.3f} s, {unsteered:.3f} s)"
-            )
+            print(f"steering costs {steered / unsteered - 1:+.1%} of {unsteered:.3f} s")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ REPETITION_PENALTY = 1.1
 
 
 def real(folder: Path, model: str, corpus: str, count: int, layer: int, alpha: float) -> dict:
-    """FLORES devtest sentences under the `plain` template, steered into French, cut at a newline."""
+    """FLORES devtest sentences under the `plain` template, steered into French."""
     import langdims_jax as ld
 
     loaded = ld.load_model(model)

@@ -1,7 +1,5 @@
 """`langdims find`."""
 
-import dataclasses
-
 from absl import flags
 
 from langdims_jax.cli import options
@@ -41,9 +39,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model", "corpus", "langs", "out")
-    given = {field.name: values[field.name].value for field in dataclasses.fields(Recipe)}
-    templates = {name: options.with_newlines(given[name]) for name in given if "template" in name}
-    recipe, out = Recipe(**given | templates), options.as_path(values.out)
+    given = options.fields_of(Recipe, values)
+    given.update({name: options.with_newlines(given[name]) for name in given if "template" in name})
+    recipe, out = Recipe(**given), options.as_path(values.out)
 
     from langdims_jax.data.corpus import read_corpus
 

@@ -1,6 +1,5 @@
 """`langdims generate`."""
 
-import dataclasses
 from pathlib import Path
 
 from absl import flags
@@ -52,8 +51,9 @@ def run(values: flags.FlagValues) -> options.Result:
         raise InputError("--layer, --alpha and --positions change a control; give --control.")
     if values.batch_size is not None:
         require_range("batch_size", values.batch_size, 1)
-    given = {field.name: values[field.name].value for field in dataclasses.fields(Decoding)}
-    decoding = Decoding(**given | {"stop": map(options.with_newlines, values.stop or ())})
+    given = options.fields_of(Decoding, values)
+    given["stop"] = [options.with_newlines(text) for text in values.stop or ()]
+    decoding = Decoding(**given)
     template = values.template and options.with_newlines(values.template)
 
     from langdims_jax.data.prompts import read_prompts

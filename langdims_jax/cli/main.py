@@ -59,6 +59,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as PyTorch's absence
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     logger = logging.getLogger("langdims_jax")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

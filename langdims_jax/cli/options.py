@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +36,11 @@ def define_model_flags(values: flags.FlagValues, default: str | None = None) -> 
 def require(values: flags.FlagValues, *names: str) -> None:
     if missing := [f"--{name}" for name in names if not values[name].value]:
         raise InputError(f"Give {' and '.join(missing)}.")
+
+
+def fields_of(kind: type, values: flags.FlagValues) -> dict[str, Any]:
+    """The flags that bear the names of a dataclass's fields."""
+    return {field.name: values[field.name].value for field in dataclasses.fields(kind)}
 
 
 def open_model(values: flags.FlagValues) -> "LanguageModel":

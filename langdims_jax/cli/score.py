@@ -48,7 +48,7 @@ def run(values: flags.FlagValues) -> options.Result:
 
     def column(flag: str) -> list[str] | None:
         """A field that was asked for, or that any row has, must be in every row."""
-        name = values[flag].value
+        name = getattr(values, flag)
         used = values[flag].present or any(row.text(name) is not None for row in rows)
         return [row.required_text(name) for row in rows] if used else None
 

@@ -139,7 +139,8 @@ def _read_columns(path: Path, codes: Sequence[str]) -> Corpus:
             continue
         if columns.setdefault(code, name) != name:
             raise InputError(f"{path}: the columns {columns[code]} and {name} name one language.")
-        if all(find_language(row.text(name) or "") for row in rows[:20]):
+        labels = [find_language(row.text(name) or "") for row in rows[:20]]
+        if all(labels) and code in labels:
             raise InputError(
                 f"{path} labels rows by language; it needs a column for each language."
             )

@@ -8,7 +8,7 @@ import langcodes
 from langdims_jax.errors import InputError
 
 ENGLISH = "en"
-_FLORES_101 = {"zho_simpl": "zh", "zho_trad": "zh-Hant"}
+_FLORES_101 = {"zho_simpl": "zh", "zho_trad": "zh-hant"}
 _CODE = re.compile(r"[a-z]{2,3}([-_]([a-z]{4}|[a-z]{2}|\d{3})){0,2}")
 
 

@@ -37,7 +37,8 @@ class Row(NamedTuple):
 
     def required_text(self, column: str) -> str:
         if (value := self.text(column)) is None:
-            raise InputError(f"{self.place} has no `{column}`, only {', '.join(self.fields)}.")
+            present = ", ".join(name for name in self.fields if self.fields[name] is not None)
+            raise InputError(f"{self.place} has no `{column}`, only {present}.")
         return value
 
 

@@ -60,7 +60,10 @@ def score(
         if column is not None and len(column) != n:
             raise InputError(f"There are {n} outputs but {len(column)} {name}.")
 
-    outputs, identifier = [output.strip() for output in outputs], load_identifier(lid_model)
+    outputs, identifier = (
+        [output.strip() for output in outputs],
+        load_identifier(os.fspath(lid_model) if lid_model else None),
+    )
     successes = [row for row in range(n) if identifier.is_in(outputs[row], codes[row])]
     absent = [None] * n
     faults = list(

@@ -141,7 +141,7 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
         kv_heads=options["num_key_value_heads"] or heads,
         head_dim=options["head_dim"] or raw["hidden_size"] // heads,
         context=options["max_position_embeddings"],
-        norm_eps=options.get("rms_norm_eps", options.get("layer_norm_eps")),
+        norm_eps=options.get("rms_norm_eps") or options["layer_norm_eps"],
         rope=_parse_rope(options),
         tied_embeddings=options["tie_word_embeddings"],
         qkv_bias=options.get("attention_bias", False),

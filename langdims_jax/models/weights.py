@@ -73,7 +73,7 @@ def fill(blueprint: Tree, files: TensorFiles, dtype: np.dtype, mesh: Mesh) -> Tr
 
 
 def _stack(parts: Sequence[np.ndarray], shards: int, dtype: np.dtype) -> np.ndarray:
-    """Stacks and converts in one pass, into memory aligned so that a CPU device need not copy it."""
+    """Stacks and converts in one pass, into aligned memory that a CPU device need not copy."""
     size = sum(part.size for part in parts) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     stacked = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype)

@@ -61,7 +61,7 @@ class LanguageModel:
     def encode(
         self, texts: Sequence[str], chat: bool = False, places: Sequence[str] | None = None
     ) -> list[list[int]]:
-        """Tokenises, and refuses what the model cannot read. `places` name the texts in messages."""
+        """Tokenises, and refuses what the model cannot read. `places` label the texts."""
         encoded = self.tokenizer.encode(texts, chat)
         for index, (text, tokens) in enumerate(zip(texts, encoded, strict=True)):
             place = places[index] if places else f"Prompt {index + 1}"

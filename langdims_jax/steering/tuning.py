@@ -118,7 +118,7 @@ def tune(
 def _against_chance(trial: _Trial, references: Sequence[str]) -> tuple[float, bool]:
     """The quality against other sentences' references, and whether the trial clearly beats it.
 
-    Fluent text about something else earns a fair chrF, and so does gibberish of the right syllables.
+    Fluent text about something else earns a fair chrF, as does gibberish of the right syllables.
     """
     if len(references) < 2:
         return 0.0, False

@@ -40,3 +40,11 @@ def test_two_runs_cannot_share_an_output(tmp_path):
     with exclusive(tmp_path / "out"):  # noqa: SIM117
         with pytest.raises(InputError, match="Another run"), exclusive(tmp_path / "out"):
             pass
+
+
+def test_a_version_1_run_resumes(tmp_path):
+    (tmp_path / "out").write_text('{"output": "a"}\n')
+    (tmp_path / "out.partial").write_text('[2, {"output": "c"}]\n')
+    (tmp_path / "out.meta.json").write_text('{"version": 1, "settings": {"seed": 0}}')
+    RowWriter(tmp_path / "out", 3, {"seed": 0}, {}).add(1, {"output": "b"})
+    assert (tmp_path / "out").read_text() == "".join(f'{{"output": "{c}"}}\n' for c in "abc")

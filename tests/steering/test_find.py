@@ -1,4 +1,5 @@
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,3 +154,11 @@ def test_a_control_fits_only_its_own_model(control, tmp_path):
         ld.generate(retrained, "Hello", control, "fr")
     control.require_fit(retrained, other_weights=True)
     control.require_fit(ld.LanguageModel(make_checkpoint(tmp_path / "bf16", dtype=torch.bfloat16)))
+
+
+def test_a_version_1_control_opens():
+    control = ld.load_control(Path(__file__).parent / "control-v1.safetensors")
+    french = control["fr"]
+    assert (french.indices.tolist(), french.values.tolist()) == ([5, 1], [2.0, -0.5])
+    assert (french.layer, french.alpha, french.barred, french.works) == (2, 0.4, [7], True)
+    assert (control.site, control.positions, control.model["width"]) == ("residual", "output", 64)
