@@ -15,7 +15,7 @@ def define_flags(values: flags.FlagValues) -> None:
     define, text = options.definer(values), flags.DEFINE_string
     integer, real = flags.DEFINE_integer, flags.DEFINE_float
     define(text, "prompts", None, "A text file with a prompt a line, or a table with `prompt`.")
-    define(flags.DEFINE_multi_string, "prompt", None, "A prompt; may be given several times.")
+    define(flags.DEFINE_multi_string, "prompt", None, "A prompt; repeatable.")
     define(text, "template", None, "Put each prompt, or `source`, into plain, paper or this text.")
     define(flags.DEFINE_bool, "chat", False, "Wrap each prompt in the model's chat template.")
     define(text, "out", None, "The JSON Lines file to write. Without it, outputs are printed.")

@@ -75,10 +75,13 @@ def _overview() -> str:
 def _help(name: str, values: flags.FlagValues) -> str:
     lines = [f"usage: langdims {name} --flag=value", "", COMMANDS[name], ""]
     for flag in (values[key] for key in values):
-        default = "" if flag.default in (None, [], False) else f" Default: {flag.default}."
+        default = (
+            "" if flag.default is None or flag.default is False else f" Default: {flag.default}."
+        )
+        text = flag.help.partition(";\n")[0]  # absl adds a line to repeatable flags
         lines.append(
             textwrap.fill(
-                f"--{flag.name:<21} {flag.help}{default}",
+                f"--{flag.name:<21} {text}{default}",
                 width=100,
                 initial_indent="  ",
                 subsequent_indent=" " * 26,

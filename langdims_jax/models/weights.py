@@ -5,12 +5,13 @@ A model is first built with a `Weight` in place of each array; `fill` then swaps
 
 import concurrent.futures
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import jax
-import ml_dtypes  # noqa: F401  (safetensors reads bfloat16 only once NumPy knows the type)
+import ml_dtypes
 import numpy as np
 import safetensors
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -19,6 +20,11 @@ from langdims_jax.errors import InputError
 
 MODEL_AXIS = "model"
 _ALIGNMENT = 64
+_DTYPES: dict[str, np.dtype] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
 Tree = TypeVar("Tree")
 
 
@@ -34,27 +40,33 @@ class Weight:
 
 
 class TensorFiles:
-    """The tensors of a checkpoint's safetensors files."""
+    """The tensors of a checkpoint's safetensors files.
+
+    They are mapped, since the library's own reader copies them under the interpreter lock and makes
+    loading four times slower. A mapping ends with its array, so memory holds the weights once.
+    """
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, np.dtype, int]] = {}
         for path in paths:
             try:
                 with safetensors.safe_open(path, "np") as file:
-                    tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                    tensors = {name: file.get_slice(name) for name in file.offset_keys()}
             except (OSError, safetensors.SafetensorError) as error:
                 raise InputError(f"{path} is missing or damaged: {error}") from error
-            for name, tensor in tensors.items():
-                if tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            # The library has checked that the tensors fill the end of the file without gaps.
+            offset = path.stat().st_size
+            for name, tensor in reversed(tensors.items()):
+                if (dtype := _DTYPES.get(tensor.get_dtype())) is None:
                     raise InputError(f"{path}: {name} has the quantised type {tensor.get_dtype()}.")
                 self.shapes[name] = tuple(tensor.get_shape())
-                self._paths[name] = path
+                offset -= math.prod(self.shapes[name]) * dtype.itemsize
+                self._places[name] = (path, dtype, offset)
 
     def read(self, name: str) -> np.ndarray:
-        # A file that stayed open would keep its mapped pages: a second copy of the weights.
-        with safetensors.safe_open(self._paths[name], "np") as file:
-            return file.get_tensor(name)
+        path, dtype, offset = self._places[name]
+        return np.asarray(np.memmap(path, dtype, "r", offset, self.shapes[name]))
 
 
 def fill(blueprint: Tree, files: TensorFiles, dtype: np.dtype, mesh: Mesh) -> Tree:

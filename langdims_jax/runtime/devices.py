@@ -1,7 +1,8 @@
 """Everything that depends on the hardware: the mesh, the number type, step sizes and memory."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ class Plan:
     gather_bytes: int  # limit on those gathered keys
     layers_per_call: int
     lookahead: int  # decode steps launched before the host reads a result
+    compiler_options: Mapping[str, bool] | None = None
 
 
 def plan_for(dtype: jnp.dtype) -> Plan:
@@ -42,6 +44,8 @@ def plan_for(dtype: jnp.dtype) -> Plan:
             layers_per_call=1,
             lookahead=0,
         )
+    # Tuning its own full-precision products takes the compiler far longer than they save.
+    slow_tuning = jax.default_backend() == "gpu" and dtype == jnp.float32
     return Plan(
         decode_sizes=(4, 16, 64, 128, 256),
         prefill_sizes=(128, 2048),
@@ -51,6 +55,7 @@ def plan_for(dtype: jnp.dtype) -> Plan:
         gather_bytes=1 << 30,
         layers_per_call=4,
         lookahead=1,
+        compiler_options={"xla_gpu_enable_triton_gemm": False} if slow_tuning else None,
     )
 
 
@@ -87,9 +92,8 @@ def choose_dtype(name: str | None, parameters: int) -> jnp.dtype:
 
 
 def _cpu_has_bfloat16() -> bool:
-    from numpy._core._multiarray_umath import __cpu_features__
-
-    return __cpu_features__.get("AVX512BF16", False)
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()
 
 
 def enable_compilation_cache() -> None:

@@ -61,10 +61,11 @@ class Programs:
         self._vocabulary = jax.tree.leaves(decoder.vocabulary)
 
         same, by_head = self._everywhere, self._by_head
-        self._embed = _compile(_embed, decoder.vocabulary, same, donate_argnums=1)
-        self._sample = _compile(_sample, decoder.vocabulary, same, donate_argnums=1)
-        self._logits = _compile(Vocabulary.logits, decoder.vocabulary, same)
-        self._stage = _compile(
+        jit = functools.partial(_compile, compiler_options=self.plan.compiler_options)
+        self._embed = jit(_embed, decoder.vocabulary, same, donate_argnums=1)
+        self._sample = jit(_sample, decoder.vocabulary, same, donate_argnums=1)
+        self._logits = jit(Vocabulary.logits, decoder.vocabulary, same)
+        self._stage = jit(
             _stage, stages[0], (same, by_head, same), donate_argnums=1, static_argnums=7
         )
 

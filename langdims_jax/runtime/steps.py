@@ -11,6 +11,7 @@ from langdims_jax.models.attention import SCRATCH_SLOT, Layout
 from langdims_jax.models.sites import UNEDITED
 from langdims_jax.runtime.devices import Plan, round_up
 
+_LONG_PROMPT = 512
 ON_DEVICE = -1
 """Stands for a sampled token, which the step reads from the pool without waiting for the host."""
 
@@ -99,4 +100,9 @@ class PrefillBatch:
             for size in plan.prefill_sizes
             if self._tokens <= size and self._tiles <= tile_budget(size, plan.tile)
         )
+        # Each tile gathers all its keys, so deep into a long prompt larger tiles do less work.
+        large = 4 * plan.tile
+        deep = max(track.position + count for track, count in self.runs) > _LONG_PROMPT
+        if deep and sum(-(-count // large) for _, count in self.runs) <= tile_budget(size, large):
+            plan = dataclasses.replace(plan, tile=large, key_chunk=max(plan.key_chunk, 256))
         return pack(self.runs, size, plan.tile, plan, key_bytes)

@@ -13,7 +13,7 @@ from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import digest
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Setting, Steering, build_edit, edited_span
-from langdims_jax.steering.recipe import POSITIONS, require_choice
+from langdims_jax.steering.recipe import MAX_ALPHA, POSITIONS, require_choice
 
 Lang = str | Steering | None
 logger = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def _resolve(steering: Steering, control: Control) -> tuple[Setting, str]:
     alpha = language.alpha if steering.alpha is None else steering.alpha
     positions = steering.positions or control.positions
     require_range("layer", layer, 0, control.model["layers"])
-    require_range("alpha", alpha, 0)
+    require_range("alpha", alpha, 0, MAX_ALPHA)
     require_choice("positions", positions, POSITIONS)
     pattern = list(control.languages).index(language_code(steering.lang))
     return Setting(Site[control.site.upper()], layer, alpha, pattern), positions

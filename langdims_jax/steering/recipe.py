@@ -8,6 +8,7 @@ from langdims_jax.steering.templates import template_text
 METHODS = ("paper",)
 SETTINGS = ("parallel", "monolingual")
 POSITIONS = ("both", "prompt", "output")
+MAX_ALPHA = 1_000_000  # far past any use, and short of overflow
 
 
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -55,7 +56,7 @@ class Recipe:
         require_choice("method", self.method, METHODS)
         require_choice("setting", self.setting or SETTINGS[0], SETTINGS)
         require_choice("positions", self.positions, POSITIONS)
-        require_range("alpha", self.alpha or 0, 0)
+        require_range("alpha", self.alpha or 0, 0, MAX_ALPHA)
         require_range("sentences", self.sentences, 1)
         require_range("tuning_sentences", self.tuning_sentences, 1)
         require_range("seed", self.seed, 0)

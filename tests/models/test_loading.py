@@ -4,9 +4,12 @@ import unittest.mock
 
 import huggingface_hub
 import pytest
+import safetensors.torch
+import torch
 
 import langdims_jax as ld
 from langdims_jax.models.tokenizer import Tokenizer
+from langdims_jax.models.weights import TensorFiles
 
 
 @pytest.fixture
@@ -86,3 +89,13 @@ def test_a_changed_tokenizer_is_not_read_from_the_cache(folder):
     content["model"]["merges"] = []
     path.write_text(json.dumps(content))
     assert len(Tokenizer(folder).encode(["the weather"])[0]) == 12 > len(before[0])
+
+
+def test_mapped_tensors_equal_the_librarys(tmp_path):
+    kinds = enumerate([torch.bfloat16, torch.float32, torch.float16] * 2)
+    tensors = {f"t{n}": torch.randn(n + 1, 3).to(dtype) for n, dtype in kinds}
+    safetensors.torch.save_file(tensors, tmp_path / "weights")
+    files = TensorFiles([tmp_path / "weights"])
+    assert {name: files.read(name).tolist() for name in files.shapes} == {
+        name: tensor.tolist() for name, tensor in tensors.items()
+    }

@@ -26,6 +26,7 @@ FAMILIES = {
     "cohere": ("cohere", {}),
 }
 TOKENS = np.random.default_rng(0).integers(512, size=300).tolist()  # more than one CPU step
+LONG = np.random.default_rng(1).integers(512, size=1000).tolist()
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -52,8 +53,8 @@ def test_rope_settings_of_older_config_files(tmp_path):
 
 
 def test_layers_count_from_the_embedding_and_none_is_normalised(tiny, oracle):
-    states, expected = ld.hidden_states(tiny, TOKENS), oracle.states(TOKENS)[:-1]
-    assert states.shape == expected.shape == (5, 300, 64)
+    states, expected = ld.hidden_states(tiny, LONG), oracle.states(LONG)[:-1]
+    assert states.shape == expected.shape == (5, 1000, 64)
     assert max(map(relative_error, states, expected)) < 1e-4
 
 
