@@ -44,7 +44,7 @@ def plan_for(dtype: jnp.dtype) -> Plan:
             layers_per_call=1,
             lookahead=0,
         )
-    # Tuning its own full-precision products takes the compiler far longer than they save.
+    # Left to tune its own float32 products, the compiler takes half a minute on a 7B model.
     slow_tuning = jax.default_backend() == "gpu" and dtype == jnp.float32
     return Plan(
         decode_sizes=(4, 16, 64, 128, 256),
