@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from langdims_jax.errors import InputError as InputError
     from langdims_jax.metrics.scores import Scores as Scores
     from langdims_jax.metrics.scores import score as score
+    from langdims_jax.report.lens import save_lens as save_lens
+    from langdims_jax.report.steering import write_report as write_report
     from langdims_jax.runtime.decoding import PAPER_DECODING as PAPER_DECODING
     from langdims_jax.runtime.decoding import Decoding as Decoding
     from langdims_jax.runtime.model import LanguageModel as LanguageModel
@@ -26,29 +28,43 @@ if TYPE_CHECKING:
     from langdims_jax.steering.find import find_control as find_control
     from langdims_jax.steering.generation import generate as generate
     from langdims_jax.steering.generation import stream as stream
+    from langdims_jax.steering.grid import Grid as Grid
+    from langdims_jax.steering.lens import Lens as Lens
+    from langdims_jax.steering.lens import logit_lens as logit_lens
     from langdims_jax.steering.recipe import Recipe as Recipe
+    from langdims_jax.steering.sweeps.folder import SweepFolder as SweepFolder
+    from langdims_jax.steering.sweeps.run import sweep as sweep
+    from langdims_jax.steering.sweeps.task import Task as Task
     from langdims_jax.steering.templates import fill_template as fill_template
 
 _MODULES = {
     "Control": "steering.control",
     "Decoding": "runtime.decoding",
+    "Grid": "steering.grid",
     "InputError": "errors",
     "LanguageModel": "runtime.model",
+    "Lens": "steering.lens",
     "PAPER_DECODING": "runtime.decoding",
     "Recipe": "steering.recipe",
     "Scores": "metrics.scores",
     "Steering": "steering.edits",
+    "SweepFolder": "steering.sweeps.folder",
+    "Task": "steering.sweeps.task",
     "fill_template": "steering.templates",
     "find_control": "steering.find",
     "generate": "steering.generation",
     "hidden_states": "runtime.reading",
     "load_control": "steering.control",
     "load_model": "runtime.model",
+    "logit_lens": "steering.lens",
     "logits": "runtime.reading",
     "overwrite": "steering.edits",
     "read_corpus": "data.corpus",
+    "save_lens": "report.lens",
     "score": "metrics.scores",
     "stream": "steering.generation",
+    "sweep": "steering.sweeps.run",
+    "write_report": "report.steering",
 }
 __all__ = list(_MODULES)
 

@@ -6,20 +6,13 @@
 Every run is a fresh process. "process" is its whole time, with imports and loading.
 """
 
-import json
-import os
-import resource
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
-import sides
 import workload
 from absl import app, flags, logging
+from processes import show, spawn
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hub id or a folder.")
@@ -33,39 +26,6 @@ flags.DEFINE_list("peer_batch_sizes", "16,64,256", "transformers runs at each; t
 flags.DEFINE_list("parts", "batch,single,cost", "Which measurements to make.")
 flags.DEFINE_integer("repeats", 1, "Jobs a process; later ones show the speed after warm-up.")
 flags.DEFINE_string("folder", None, "Keep the workload here, and reuse it.")
-flags.DEFINE_string("call", None, "Internal: a function and its arguments, as JSON.")
-
-
-def spawn(function: str, folder: Path, cache: str, **arguments: Any) -> dict:
-    call = json.dumps([function, str(folder), arguments])
-    environment = os.environ | {"LANGDIMS_CACHE": cache}
-    if function.startswith("workload"):  # it may download, and holds PyTorch and JAX at once
-        environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, __file__, f"--call={call}"], env=environment)
-    result = json.loads(output.splitlines()[-1])
-    return result | {"process": time.perf_counter() - start - sum(result.get("seconds", ())[1:])}
-
-
-def answer_call() -> None:
-    function, folder, arguments = json.loads(FLAGS.call)
-    module, name = function.split(".")
-    result = getattr({"sides": sides, "workload": workload}[module], name)(
-        Path(folder), **arguments
-    )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps(result | {"peak_bytes": result.get("device_peak_bytes") or peak}))
-
-
-def show(label: str, run: dict) -> dict:
-    jobs = " / ".join(f"{seconds:.2f}" for seconds in run["seconds"])
-    compiling = f", compile {run['compile_seconds']:.1f} s" if "compile_seconds" in run else ""
-    print(
-        f"  {label:<26} process {run['process']:6.1f} s, job {jobs} s{compiling}, "
-        f"{run['tokens']} tokens, peak {run['peak_bytes'] / 1e9:.2f} GB",
-        flush=True,
-    )
-    return run
 
 
 def compare(folder: Path, count: int, batch_sizes: list[int]) -> None:
@@ -95,9 +55,6 @@ def compare(folder: Path, count: int, batch_sizes: list[int]) -> None:
 
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    if FLAGS.call:
-        answer_call()
-        return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(FLAGS.folder or scratch)
         folder.mkdir(exist_ok=True)
@@ -106,7 +63,7 @@ def main(_: list[str]) -> None:
             maker = "workload.synthetic" if FLAGS.shape else "workload.real"
             arguments = {name: FLAGS[name].value for name in names}
             work = spawn(maker, folder, scratch, count=FLAGS.prompts, **arguments)
-            (folder / "workload.json").write_text(json.dumps(work))
+            workload.save(folder, work)
         if "batch" in FLAGS.parts:
             compare(folder, FLAGS.prompts, [int(size) for size in FLAGS.peer_batch_sizes])
         if "single" in FLAGS.parts:

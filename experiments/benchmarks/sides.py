@@ -1,6 +1,9 @@
-"""The two sides of the generation benchmark. Each runs in a process of its own."""
+"""The sides of the benchmarks. Each runs in a process of its own."""
 
+import functools
 import json
+import random
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,25 +21,36 @@ def _timed(job: Callable[[], Any], repeats: int) -> tuple[Any, list[float]]:
     return result, seconds
 
 
-def langdims(folder: Path, count: int, dtype: str, repeats: int) -> dict:
+def _watch_compiling() -> list[float]:
+    """Receives the seconds of tracing, lowering, and compiling or reading the cache."""
     import jax
 
-    import langdims_jax as ld
-    from langdims_jax.steering.generation import Job
-
-    compiling = []  # tracing, lowering, and compiling or reading the cache
+    compiling: list[float] = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, seconds, **_: compiling.append(
             seconds * event.startswith("/jax/core/compile")
         )
     )
-    name, prompts, lengths = workload.load(folder, count)
+    return compiling
+
+
+def langdims(
+    folder: Path, count: int, dtype: str, repeats: int, settings: list | None = None
+) -> dict:
+    import jax
+
+    import langdims_jax as ld
+    from langdims_jax.steering.generation import Job
+
+    compiling = _watch_compiling()
+    name, prompts, lengths, by_row = workload.load(folder, count, settings)
+    steerings = [ld.Steering("fr", *setting) for setting in by_row]
     model = ld.load_model(name, dtype=dtype)
     control = ld.load_control(folder / "control.safetensors")
     decoding = ld.Decoding(workload.MAX_NEW_TOKENS, "\n", workload.REPETITION_PENALTY)
 
     def generate() -> list:
-        job = Job(model, prompts, control, decoding=decoding)
+        job = Job(model, prompts, control, steerings, decoding)
         for index, length in enumerate(lengths or ()):
             job.requests[index] = job.requests[index]._replace(max_new_tokens=length)
         return sorted(job.run())
@@ -54,49 +68,90 @@ def langdims(folder: Path, count: int, dtype: str, repeats: int) -> dict:
     }
 
 
-def transformers(folder: Path, count: int, dtype: str, repeats: int, batch_size: int) -> dict:
-    """Length-sorted batches with SDPA attention, and the overwrite in a forward hook.
+def sweep_command(folder: Path, count: int, flags: list[str]) -> dict:
+    """The whole command, which also measures the dimensions, scores, and writes the report."""
+    from langdims_jax.cli.main import run
+
+    compiling, model = _watch_compiling(), workload.load(folder, count).model
+    with tempfile.TemporaryDirectory() as out:
+        files = f"--model={model}", f"--test={folder / 'test.jsonl'}", f"--out={out}"
+        command = ["sweep", *files, f"--test_sentences={count}", "--langs=fr", "--methods=paper"]
+        status, seconds = _timed(lambda: run([*command, *flags]), 1)
+        assert status == 0
+        with Path(out, "generations.jsonl").open("rb") as file:
+            rows = [
+                (r["example"], r["layer"], r["alpha"], r["output"]) for r in map(json.loads, file)
+            ]
+    outputs = [output for *_, output in sorted(rows)]
+    return {"seconds": seconds, "compile_seconds": sum(compiling), "outputs": outputs}
+
+
+def transformers(
+    folder: Path,
+    count: int,
+    dtype: str,
+    repeats: int,
+    batch_size: int,
+    settings: list | None = None,
+    by_setting: bool = False,
+    sample: int | None = None,
+) -> dict:
+    """Length-sorted batches with SDPA attention, and each row's overwrite in forward hooks.
 
     Tokens with a newline count as end tokens, which is quicker than `stop_strings`.
+
+    Args:
+        by_setting: run one setting after another, rather than mixing them.
+        sample: run only this many rows, and as the paper's authors do: on past any newline.
     """
     import safetensors
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    name, prompts, lengths = workload.load(folder, count)
+    name, prompts, lengths, by_row = workload.load(folder, count, settings)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token_id = 0
     ends = [token for piece, token in tokenizer.get_vocab().items() if {"Ċ", "\n"} & set(piece)]
-    ends = None if lengths else [*ends, tokenizer.eos_token_id]
+    ends = None if lengths else [*([] if sample else ends), tokenizer.eos_token_id]
+    chosen = random.Random(0).sample(range(len(prompts)), sample) if sample else range(len(prompts))
 
     with safetensors.safe_open(folder / "control.safetensors", "pt", device) as file:
-        setting = json.loads(file.metadata()["languages"])["fr"]
-        indices = file.get_tensor("fr.indices").long()
-        values = (setting["alpha"] * file.get_tensor("fr.values")).to(model.dtype)
+        own = json.loads(file.metadata()["languages"])["fr"]
+        indices, values = file.get_tensor("fr.indices").long(), file.get_tensor("fr.values")
+    layers, alphas = zip(*(each or (own["layer"], own["alpha"]) for each in by_row), strict=True)
     batch: Any = None
+    edits: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by layer: which rows, and the values
 
-    def overwrite(module: Any, inputs: Any, hidden: torch.Tensor) -> None:
-        if hidden.shape[1] == 1:
-            hidden[..., indices] = values
-        else:
-            after_first = batch.attention_mask.cumsum(1)[..., None] > 1
-            hidden[..., indices] = torch.where(after_first, values, hidden[..., indices])
+    def overwrite(layer: int, module: Any, inputs: Any, hidden: torch.Tensor) -> None:
+        if layer in edits:
+            here, written = edits[layer]
+            if hidden.shape[1] > 1:
+                here = here & (batch.attention_mask.cumsum(1)[..., None] > 1)
+            hidden[..., indices] = torch.where(here, written, hidden[..., indices])
 
-    model.model.layers[setting["layer"] - 1].register_forward_hook(overwrite)
+    for layer in set(layers):
+        model.model.layers[layer - 1].register_forward_hook(functools.partial(overwrite, layer))
 
     @torch.inference_mode()
     def generate() -> list[list[int]]:
-        nonlocal batch
-        sizes = [len(tokens) for tokens in tokenizer(prompts).input_ids]
-        order, outputs = sorted(range(count), key=sizes.__getitem__), {}
-        for start in range(0, count, batch_size):
+        nonlocal batch, edits
+        sizes, outputs = [len(tokens) for tokens in tokenizer(prompts).input_ids], {}
+        order = sorted(chosen, key=lambda row: (by_row[row] if by_setting else (), sizes[row]))
+        for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
+            at, strengths = (
+                torch.tensor([column[row] for row in rows], device=device)[:, None, None]
+                for column in (layers, alphas)
+            )
+            written = (strengths * values).to(model.dtype)
+            edits = {layers[row]: (at == layers[row], written) for row in rows}
             batch = tokenizer([prompts[row] for row in rows], padding=True, return_tensors="pt")
             batch = batch.to(device)
             width = batch.input_ids.shape[1]
-            limits = [lengths[row] if lengths else workload.MAX_NEW_TOKENS for row in rows]
+            most = workload.MAX_NEW_TOKENS
+            limits = [lengths[row] if lengths and not sample else most for row in rows]
             stops = width + torch.tensor(limits, device=device)
             new = model.generate(
                 input_ids=batch.input_ids,
@@ -109,7 +164,7 @@ def transformers(folder: Path, count: int, dtype: str, repeats: int, batch_size:
                 stopping_criteria=[lambda ids, _, stops=stops: ids.shape[1] >= stops],
             )[:, width:].tolist()
             outputs |= {row: new[n][: limits[n]] for n, row in enumerate(rows)}
-        return [outputs[row] for row in range(count)]
+        return [outputs[row] for row in chosen]
 
     outputs, seconds = _timed(generate, repeats)
     texts = tokenizer.batch_decode(outputs, skip_special_tokens=True)
@@ -127,7 +182,7 @@ def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
     from langdims_jax.runtime.engine import complete
     from langdims_jax.steering.generation import Job
 
-    name, prompts, _ = workload.load(folder, count)
+    name, prompts, *_ = workload.load(folder, count)
     model = ld.load_model(name, dtype=dtype)
     model.checkpoint.end_tokens = frozenset()  # so that both make the same number of tokens
     decoding = ld.Decoding(max_new_tokens=16)

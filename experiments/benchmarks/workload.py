@@ -1,8 +1,9 @@
-"""What both sides of the generation benchmark run: a model, prompts, a control and their limits."""
+"""What both sides of a benchmark run: a model, prompts, a control and their limits."""
 
 import json
 import random
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,15 +17,26 @@ MAX_NEW_TOKENS = 128
 REPETITION_PENALTY = 1.1
 
 
-def real(folder: Path, model: str, corpus: str, count: int, layer: int, alpha: float) -> dict:
-    """FLORES devtest sentences under the `plain` template, steered into French."""
+def real(
+    folder: Path,
+    model: str,
+    corpus: str,
+    count: int,
+    layer: int,
+    alpha: float,
+    template: str = "plain",
+) -> dict:
+    """FLORES devtest sentences in a template, steered into French."""
     import langdims_jax as ld
 
     loaded = ld.load_model(model)
     control = ld.find_control(loaded, corpus, "fr", ld.Recipe(layer=layer, alpha=alpha))
     control.save(folder / "control.safetensors")
-    sources = random.Random(0).sample(ld.read_corpus(corpus, ["en"], split="devtest")["en"], count)
-    prompts = [ld.fill_template("plain", source) for source in sources]
+    test = ld.read_corpus(corpus, ["en", "fr"], split="devtest")
+    pairs = random.Random(0).sample(test.pairs("en", "fr"), count)
+    rows = (json.dumps({"en": source, "fr": reference}) for source, reference in pairs)
+    (folder / "test.jsonl").write_text("\n".join(rows))
+    prompts = [ld.fill_template(template, source) for source, _ in pairs]
     return {"model": str(loaded.checkpoint.folder), "prompts": prompts, "lengths": None}
 
 
@@ -83,7 +95,24 @@ def _write_random_checkpoint(folder: Path, shape: str) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline).save_pretrained(folder)
 
 
-def load(folder: Path, count: int) -> tuple[str, list[str], list[int] | None]:
-    """The model, and the first `count` prompts with their forced output lengths, if any."""
+class Rows(NamedTuple):
+    model: str
+    prompts: list[str]
+    lengths: list[int] | None  # forced output lengths
+    settings: list[tuple[int, float] | tuple[()]]  # layer and alpha; empty for the control's own
+
+
+def save(folder: Path, work: dict) -> None:
+    (folder / "workload.json").write_text(json.dumps(work))
+
+
+def load(folder: Path, count: int, settings: list | None = None) -> Rows:
+    """The first `count` prompts, each under every one of `settings`."""
     work = json.loads((folder / "workload.json").read_text())
-    return work["model"], work["prompts"][:count], work["lengths"] and work["lengths"][:count]
+    cells = [(number, tuple(each)) for number in range(count) for each in settings or [()]]
+    return Rows(
+        work["model"],
+        [work["prompts"][number] for number, _ in cells],
+        work["lengths"] and [work["lengths"][number] for number, _ in cells],
+        [setting for _, setting in cells],
+    )

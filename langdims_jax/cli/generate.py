@@ -7,7 +7,6 @@ from absl import flags
 from langdims_jax.cli import options
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.runtime.decoding import Decoding
-from langdims_jax.steering.recipe import POSITIONS
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -17,38 +16,27 @@ def define_flags(values: flags.FlagValues) -> None:
     define(text, "prompts", None, "A text file with a prompt a line, or a table with `prompt`.")
     define(flags.DEFINE_multi_string, "prompt", None, "A prompt; repeatable.")
     define(text, "template", None, "Put each prompt, or `source`, into plain, paper or this text.")
+    define(
+        text,
+        "source_lang",
+        None,
+        "The language that a named template speaks of. Default: the control's.",
+    )
     define(flags.DEFINE_bool, "chat", False, "Wrap each prompt in the model's chat template.")
     define(text, "out", None, "The JSON Lines file to write. Without it, outputs are printed.")
-    define(text, "control", None, "A control file from `langdims find`.")
-    define(text, "lang", None, "The language to steer into, for rows with no `lang` of their own.")
-    define(integer, "layer", None, "Edit at this layer rather than the control's.")
-    define(real, "alpha", None, "Use this alpha rather than the control's.")
-    define(flags.DEFINE_enum, "positions", None, POSITIONS, "Edit these rather than the control's.")
-    define(
-        flags.DEFINE_bool,
-        "allow_other_weights",
-        False,
-        "Accept a control found on another model of the same shape.",
-    )
-    define(integer, "max_new_tokens", Decoding.max_new_tokens, "The longest output.")
-    define(
-        flags.DEFINE_multi_string, "stop", None, "End at this text (\\n is a newline); repeatable."
-    )
-    define(real, "repetition_penalty", Decoding.repetition_penalty, "1 is none.")
+    options.define_control_flags(values)
+    options.define_decoding_flags(values, Decoding())
     define(real, "temperature", Decoding.temperature, "0 is greedy; above it, tokens are sampled.")
     define(integer, "top_k", Decoding.top_k, "Sample from this many tokens. 0 is all.")
     define(real, "top_p", Decoding.top_p, "Sample from the tokens that hold this much probability.")
     define(integer, "seed", Decoding.seed, "With the prompt, fixes the sample.")
-    define(integer, "batch_size", None, "Rows decoded together. The default fits the memory.")
 
 
 def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model")
     if bool(values.prompts) == bool(values.prompt):
         raise InputError("Give either --prompts or --prompt.")
-    overrides = {name: values[name].value for name in ("layer", "alpha", "positions")}
-    if not values.control and any(value is not None for value in overrides.values()):
-        raise InputError("--layer, --alpha and --positions change a control; give --control.")
+    overrides = options.control_overrides(values)
     if values.batch_size is not None:
         require_range("batch_size", values.batch_size, 1)
     given = options.fields_of(Decoding, values)
@@ -80,6 +68,7 @@ def run(values: flags.FlagValues) -> options.Result:
         lang=values.lang,
         overrides=overrides,
         template=template,
+        source_lang=values.source_lang,
         chat=values.chat,
         allow_other_weights=values.allow_other_weights,
     )

@@ -18,6 +18,8 @@ COMMANDS = {
     "find": "Find the dimensions of some languages, and save them as a control.",
     "generate": "Generate text from prompts, steered by a control or not.",
     "score": "Score generations: ACC, BLEU, A×B, chrF and the shares of failures.",
+    "sweep": "Run steering methods over a grid of settings, and write a report.",
+    "lens": "Show each layer's top token at each position of a prompt.",
 }
 
 

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import dataclasses
+import decimal
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 from langdims_jax.errors import InputError
+from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.steering.recipe import POSITIONS
 
 if TYPE_CHECKING:
     from langdims_jax.runtime.model import LanguageModel
 
 Result = dict[str, Any]
+_LONGEST_RANGE = 10_000
 
 
 def definer(values: flags.FlagValues) -> Callable[..., Any]:
@@ -33,14 +37,76 @@ def define_model_flags(values: flags.FlagValues, default: str | None = None) -> 
     define(flags.DEFINE_integer, "devices", 1, "How many devices each layer is split over.")
 
 
+def define_decoding_flags(values: flags.FlagValues, usual: Decoding) -> None:
+    define, stops = definer(values), [text.replace("\n", "\\n") for text in usual.stop]
+    define(flags.DEFINE_integer, "max_new_tokens", usual.max_new_tokens, "The longest output.")
+    define(
+        flags.DEFINE_multi_string,
+        "stop",
+        stops or None,
+        "End at this text (\\n is a newline); repeatable.",
+    )
+    define(flags.DEFINE_float, "repetition_penalty", usual.repetition_penalty, "1 is none.")
+    define(
+        flags.DEFINE_integer,
+        "batch_size",
+        None,
+        "Rows decoded together. The default fits the memory.",
+    )
+
+
+def define_control_flags(values: flags.FlagValues) -> None:
+    define, text = definer(values), flags.DEFINE_string
+    define(text, "control", None, "A control file from `langdims find`.")
+    define(text, "lang", None, "The language to steer into, unless a row has its own `lang`.")
+    define(flags.DEFINE_integer, "layer", None, "Edit at this layer rather than the control's.")
+    define(flags.DEFINE_float, "alpha", None, "Use this alpha rather than the control's.")
+    define(flags.DEFINE_enum, "positions", None, POSITIONS, "Edit these rather than the control's.")
+    define(
+        flags.DEFINE_bool,
+        "allow_other_weights",
+        False,
+        "Accept a control found on another model of the same shape.",
+    )
+
+
+def control_overrides(values: flags.FlagValues) -> dict[str, Any]:
+    overrides = {name: values[name].value for name in ("layer", "alpha", "positions")}
+    if not values.control and any(value is not None for value in overrides.values()):
+        raise InputError("--layer, --alpha and --positions change a control; give --control.")
+    return overrides
+
+
+def numbers(name: str, text: str, kind: type) -> list[Any]:
+    """Reads "1,2,5", in which an item may be a range that includes its end: first:last[:step]."""
+    found = []
+    try:
+        for item in filter(str.strip, text.split(",")):
+            first, last, step = map(
+                decimal.Decimal, (item.split(":") + ["1"])[:3] if ":" in item else [item, item, "1"]
+            )
+            if item.count(":") > 2 or step <= 0 or not 0 <= last - first < step * _LONGEST_RANGE:
+                raise ValueError(item)
+            found += [kind(str(first + n * step)) for n in range(int((last - first) / step) + 1)]
+    except (ValueError, ArithmeticError) as error:
+        example = "8,12 or 8:16:2" if kind is int else "0.2,0.4 or 0.1:1:0.1"
+        raise InputError(
+            f"--{name}={text} is not a list or a rising range, like {example}."
+        ) from error
+    return found
+
+
 def require(values: flags.FlagValues, *names: str) -> None:
     if missing := [f"--{name}" for name in names if not values[name].value]:
         raise InputError(f"Give {' and '.join(missing)}.")
 
 
-def fields_of(kind: type, values: flags.FlagValues) -> dict[str, Any]:
+def fields_of(
+    kind: type, values: flags.FlagValues, without: tuple[str, ...] = ()
+) -> dict[str, Any]:
     """The flags that bear the names of a dataclass's fields."""
-    return {field.name: values[field.name].value for field in dataclasses.fields(kind)}
+    names = (field.name for field in dataclasses.fields(kind))
+    return {name: values[name].value for name in names if name in values and name not in without}
 
 
 def open_model(values: flags.FlagValues) -> "LanguageModel":

@@ -26,6 +26,9 @@ class Corpus:
         """A language's sentences, without the blank lines."""
         return [line for line in self.lines[language_code(lang)] if line.strip()]
 
+    def has(self, code: str) -> bool:
+        return any(line.strip() for line in self.lines.get(code, ()))
+
     def pairs(self, source: str, target: str) -> list[tuple[str, str]]:
         """The aligned sentences of two languages, where both have text."""
         first, second = codes = language_code(source), language_code(target)
@@ -45,18 +48,21 @@ def read_corpus(
     *,
     optional: Iterable[str] = (),
     split: str | None = None,
+    preferred: Sequence[str] = _DEFAULT_SPLITS,
 ) -> Corpus:
     """Reads `langs`, and those of `optional` that the corpus has.
 
     Args:
         corpus: a folder, a table, "sample" or "flores200".
-        split: which files to take where a language has several, such as "devtest". The default
-            is "train", then "dev".
+        split: which files to take where a language has several, such as "devtest".
+        preferred: without a `split`, the first of these that there is.
     """
     path = locate(os.fspath(corpus))
     required = [language_code(lang) for lang in langs]
     codes = list(dict.fromkeys(required + [language_code(lang) for lang in optional]))
-    found = _read_folder(path, codes, split) if path.is_dir() else _read_columns(path, codes)
+    found = (
+        _read_folder(path, codes, split, preferred) if path.is_dir() else _read_columns(path, codes)
+    )
     for code in required:
         if code not in found.lines:
             kind = f"file named like {code}.txt" if path.is_dir() else f"column named like {code}"
@@ -67,7 +73,9 @@ def read_corpus(
     return found
 
 
-def _read_folder(folder: Path, codes: Sequence[str], split: str | None) -> Corpus:
+def _read_folder(
+    folder: Path, codes: Sequence[str], split: str | None, preferred: Sequence[str]
+) -> Corpus:
     # Each language's files, by what is left of their path without the language.
     named: dict[str, dict[Path, Path]] = {}
     for file in _text_files(folder):
@@ -79,7 +87,7 @@ def _read_folder(folder: Path, codes: Sequence[str], split: str | None) -> Corpu
     # Files that belong together come first, so that train.en is never paired with test.fr.
     common = set.intersection(*map(set, named.values())) if named else set()
     chosen = {
-        code: folder / _pick(folder, code, [files[rest] for rest in common or files])
+        code: folder / _pick(folder, code, [files[rest] for rest in common or files], preferred)
         for code, files in named.items()
     }
     return Corpus(
@@ -107,10 +115,10 @@ def _in_split(file: Path, split: str) -> bool:
     return split.casefold() in re.split(r"[./]", file.as_posix().casefold())
 
 
-def _pick(folder: Path, code: str, files: list[Path]) -> Path:
+def _pick(folder: Path, code: str, files: list[Path], preferred: Sequence[str]) -> Path:
     depth = min(len(file.parts) for file in files)
     files = [file for file in files if len(file.parts) == depth]
-    for split in _DEFAULT_SPLITS:
+    for split in preferred:
         files = [file for file in files if _in_split(file, split)] or files
     if len(files) > 1:
         names = ", ".join(sorted(map(str, files)))

@@ -7,11 +7,15 @@ from pathlib import Path
 
 import filelock
 
+from langdims_jax.data.text import read_lines
 from langdims_jax.errors import InputError
 from langdims_jax.storage import cache_folder
 
 SAMPLE = Path(__file__).parent / "sample"
 RELEASES = {"flores200": "https://dl.fbaipublicfiles.com/nllb/flores200_dataset.tar.gz"}
+
+# The dimensions paper cites WMT18, which has no French.
+_TEST_SET_ALIASES = {"wmt": ("wmt18", "wmt14"), "iwslt2017": ("iwslt17",)}
 
 
 def locate(corpus: str) -> Path:
@@ -49,3 +53,38 @@ def _fetch(name: str) -> Path:
                 ) from error
             unpacked.rename(folder)
     return folder
+
+
+def is_test_set(name: str) -> bool:
+    from sacrebleu.dataset import DATASETS
+
+    return name.casefold() in (*DATASETS, *_TEST_SET_ALIASES)
+
+
+def fetch_test_set(name: str, source: str, target: str) -> list[tuple[str, str]]:
+    """The pairs of one of sacrebleu's test sets; none if it lacks this direction."""
+    from sacrebleu.dataset import DATASETS
+
+    direction, names = (
+        f"{source}-{target}",
+        _TEST_SET_ALIASES.get(name.casefold(), [name.casefold()]),
+    )
+    for dataset in (DATASETS[each] for each in names):
+        if direction in dataset.langpairs:
+            try:
+                files = (
+                    dataset.get_source_file(direction),
+                    dataset.get_reference_files(direction)[0],
+                )
+            except (
+                OSError,
+                EOFError,
+                tarfile.TarError,
+                SystemExit,
+            ) as error:  # as on a bad checksum
+                raise InputError(f"sacrebleu could not fetch {dataset.name}: {error}") from error
+            sources, references = (read_lines(Path(file)) for file in files)
+            if len(sources) != len(references):
+                raise InputError(f"{files[0]} or {files[1]} is cut short; delete both.")
+            return [pair for pair in zip(sources, references, strict=True) if all(pair)]
+    return []

@@ -18,6 +18,10 @@ _HEADER_SEARCH_ROWS = 20
 _Grid = list[tuple[int, list[str]]]  # each row's line number and cells
 
 
+class MissingHeader(InputError):
+    """The table has none of the columns that were asked for."""
+
+
 class Row(NamedTuple):
     path: Path
     line: int
@@ -26,6 +30,12 @@ class Row(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.path}, line {self.line}"
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """The fields that hold text, under their own names and in lower case."""
+        texts = {name: value for name, value in self.fields.items() if isinstance(value, str)}
+        return {name.casefold(): value for name, value in texts.items()} | texts
 
     def text(self, column: str) -> str | None:
         """The value under `column`, in any letter case; None if the row has none."""
@@ -63,7 +73,7 @@ def read_table(path: Path, header_score: Callable[[Sequence[str]], int], wanted:
         if (score := header_score(cells))
     ]
     if not readings:
-        raise InputError(f"{path} has no header row with {wanted}.")
+        raise MissingHeader(f"{path} has no header row with {wanted}.")
     # With one column every separator fits the header; then the right one is that which fits all.
     best = max(rank for rank, _, _ in readings)
     tied = [

@@ -1,11 +1,17 @@
-"""The dimensions paper's ACC, BLEU and A×B, and the measures that keep them honest."""
+"""The dimensions paper's ACC, BLEU and A×B, and the measures that keep them honest.
+
+Each output is judged once, into a row of counts. The scores of any set of outputs follow from the
+sum of its rows, which is what makes pooling and resampling cheap.
+"""
 
 import dataclasses
 import functools
 import os
-import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+from jaxtyping import Float
 from sacrebleu.metrics import BLEU, CHRF
 
 from langdims_jax.data.languages import language_code
@@ -13,9 +19,15 @@ from langdims_jax.errors import InputError
 from langdims_jax.metrics.failures import FAILURES, failures
 from langdims_jax.metrics.identification import load_identifier
 
+Counts = Float[np.ndarray, "*sets counts"]
+HEADLINE = ("acc", "bleu", "acc_x_bleu", "chrf")
 _TOKENIZERS = {"zh": "zh", "yue": "zh", "ja": "ja-mecab"} | dict.fromkeys(
     ("th", "lo", "km", "my", "bo"), "char"
 )
+# A row of counts: 1, success, each failure; of a success, sentence BLEU and its 10 statistics; and
+# the character n-grams of the output, of the reference and of both, for each n up to 6.
+_FAILED, _SENTENCE_BLEU, _WORDS, _CHARACTERS = slice(2, 6), 6, slice(7, 17), slice(17, 35)
+_CHRF = CHRF()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +45,63 @@ class Scores:
     corpus_bleu: float | None = None  # of the successes
     chrf: float | None = None  # corpus chrF of all outputs
     signatures: tuple[str, ...] = ()
+
+
+class Judgement(NamedTuple):
+    success: bool
+    failures: list[str]
+    counts: list[float]
+
+    @property
+    def usable(self) -> bool:
+        return self.success and not self.failures
+
+    @property
+    def chrf(self) -> float:
+        return float(_chrf(np.array(self.counts[_CHARACTERS])))
+
+
+def judge(
+    output: str,
+    code: str,
+    reference: str | None,
+    source: str | None,
+    prompt: str | None = None,
+    lid_model: str | os.PathLike[str] | None = None,
+) -> Judgement:
+    output = output.strip()
+    success = load_identifier(os.fspath(lid_model) if lid_model else None).is_in(output, code)
+    shown = failures(output, source, reference, prompt)
+    counts: list[float] = [1, int(success), *(int(name in shown) for name in FAILURES)]
+    counts += [0] * (_CHARACTERS.stop - len(counts))
+    if reference is not None:
+        counts[_CHARACTERS] = _character_counts(output, reference)
+        if success:
+            bleu = _bleu(code).sentence_score(output, [reference])
+            counts[_SENTENCE_BLEU] = bleu.score
+            counts[_WORDS] = [*bleu.counts, *bleu.totals, bleu.sys_len, bleu.ref_len]
+    return Judgement(success, [name for name in FAILURES if name in shown], counts)
+
+
+def headline(totals: Counts) -> dict[str, Float[np.ndarray, "*sets"]]:
+    """The HEADLINE scores of any number of sets of outputs, from their summed counts."""
+    outputs, successes, bleu = totals[..., 0], totals[..., 1], totals[..., _SENTENCE_BLEU]
+    return {
+        "acc": 100 * successes / np.maximum(outputs, 1),
+        "bleu": bleu / np.maximum(successes, 1),
+        "acc_x_bleu": bleu / np.maximum(outputs, 1),
+        "chrf": _chrf(totals[..., _CHARACTERS]),
+    }
+
+
+def pool(totals: Counts) -> Scores:
+    """All scores of one set of outputs with references, from its summed counts."""
+    *ngrams, length, reference_length = totals[_WORDS].astype(int).tolist()
+    # From the counts, since languages may differ in their tokenizer.
+    corpus = BLEU.compute_bleu(ngrams[:4], ngrams[4:], length, reference_length, "exp")
+    values = headline(totals) | dict(zip(FAILURES, 100 * totals[_FAILED] / totals[0], strict=True))
+    scores = {name: float(value) for name, value in values.items()}
+    return Scores(int(totals[0]), **scores, corpus_bleu=corpus.score, signatures=())
 
 
 def score(
@@ -60,57 +129,38 @@ def score(
         if column is not None and len(column) != n:
             raise InputError(f"There are {n} outputs but {len(column)} {name}.")
 
-    outputs, identifier = (
-        [output.strip() for output in outputs],
-        load_identifier(os.fspath(lid_model) if lid_model else None),
-    )
-    successes = [row for row in range(n) if identifier.is_in(outputs[row], codes[row])]
     absent = [None] * n
-    faults = list(
-        map(failures, outputs, sources or absent, references or absent, prompts or absent)
-    )
-    empty, looping, copied, too_short = (
-        100 * sum(name in found for found in faults) / n for name in FAILURES
-    )
-    scores = Scores(n, 100 * len(successes) / n, empty, looping, copied, too_short)
+    rest = references or absent, sources or absent, prompts or absent, [lid_model] * n
+    judgements = list(map(judge, outputs, codes, *rest))
+    scores = pool(np.sum([each.counts for each in judgements], axis=0))
     if references is None:
-        return scores
-
-    metrics = [_bleu(codes[row]) for row in successes]
-    sentences = [
-        metric.sentence_score(outputs[row], [references[row]])
-        for metric, row in zip(metrics, successes, strict=True)
-    ]
-    bleu = statistics.fmean(sentence.score for sentence in sentences) if sentences else 0.0
-    # Corpus BLEU from the sentences' counts, since languages may differ in their tokenizer.
-    corpus = BLEU.compute_bleu(
-        correct=[sum(sentence.counts[order] for sentence in sentences) for order in range(4)],
-        total=[sum(sentence.totals[order] for sentence in sentences) for order in range(4)],
-        sys_len=sum(sentence.sys_len for sentence in sentences),
-        ref_len=sum(sentence.ref_len for sentence in sentences),
-        smooth_method="exp",
-    )
-    chrf = CHRF()
-    return dataclasses.replace(
-        scores,
-        bleu=bleu,
-        acc_x_bleu=scores.acc * bleu / 100,
-        corpus_bleu=corpus.score,
-        chrf=chrf.corpus_score(outputs, [list(references)]).score,
-        signatures=(
-            *sorted({f"BLEU|{metric.get_signature()}" for metric in set(metrics)}),
-            f"chrF|{chrf.get_signature()}",
-        ),
-    )
+        return dataclasses.replace(scores, bleu=None, acc_x_bleu=None, corpus_bleu=None, chrf=None)
+    scored = [code for code, each in zip(codes, judgements, strict=True) if each.success]
+    return dataclasses.replace(scores, signatures=signatures(scored))
 
 
-def is_usable(output: str, code: str, source: str, reference: str | None = None) -> bool:
-    """In the wanted language, and neither empty, looping, copied nor far too short."""
-    return load_identifier(None).is_in(output, code) and not failures(output, source, reference)
+def signatures(codes: Sequence[str]) -> tuple[str, ...]:
+    """sacrebleu's record of how these languages are scored."""
+    metrics = [("BLEU", _bleu(code)) for code in set(codes)] + [("chrF", _CHRF)]
+    for _, metric in metrics:
+        metric.sentence_score("", [""])  # it learns the number of references from a use
+    return tuple(sorted({f"{name}|{metric.get_signature()}" for name, metric in metrics}))
 
 
 def sentence_chrf(output: str, reference: str) -> float:
-    return CHRF().sentence_score(output, [reference]).score
+    return float(_chrf(np.array(_character_counts(output, reference))))
+
+
+def _character_counts(output: str, reference: str) -> list[float]:
+    return _CHRF._extract_corpus_statistics([output], [[reference]])[0]
+
+
+def _chrf(counts: Float[np.ndarray, "*sets 18"]) -> Float[np.ndarray, "*sets"]:
+    """sacrebleu's chrF for many sets at once: F2 of the mean n-gram precision and recall."""
+    made, wanted, matched = (counts[..., part::3] for part in range(3))
+    orders = np.maximum(((made > 0) & (wanted > 0)).sum(-1), 1)
+    precision, recall = ((matched / np.maximum(n, 1)).sum(-1) / orders for n in (made, wanted))
+    return 500 * precision * recall / np.maximum(4 * precision + recall, np.finfo(float).tiny)
 
 
 @functools.cache

@@ -32,15 +32,16 @@ class Attention(nnx.Module):
             self.key_norm = Norm(f"{name}.k_norm", config.head_dim, config.norm_eps)
 
     def __call__(
-        self, x: Hidden, pool: KeyValues, layout: Layout, rotation: Rotation
+        self, x: Hidden, pool: KeyValues, layout: Layout, rotation: Rotation, tap: Tap
     ) -> tuple[Hidden, KeyValues]:
         config = self.config
-        queries, keys, values = (y.reshape(len(x), -1, config.head_dim) for y in self.qkv(x))
+        projected = map(tap, (Site.QUERY, Site.KEY, Site.VALUE), self.qkv(x))
+        queries, keys, values = (y.reshape(len(x), -1, config.head_dim) for y in projected)
         if config.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = (rotate(y, rotation, config.interleaved_rope) for y in (queries, keys))
         attended, pool = attend(queries, KeyValues(keys, values), pool, layout, config.window)
-        return self.out(attended)[0], pool
+        return tap(Site.ATTENTION_OUT, self.out(attended)[0]), pool
 
 
 class GatedMlp(nnx.Module):
@@ -50,9 +51,9 @@ class GatedMlp(nnx.Module):
         self.gate_up = Linear(gate_up, width, bias=bias, sharded_axis=0, shards=shards)
         self.down = Linear({f"{name}.down_proj": width}, units, bias=bias, sharded_axis=1)
 
-    def __call__(self, x: Hidden) -> Hidden:
-        gate, up = self.gate_up(x)
-        return self.down(jax.nn.silu(gate) * up)[0]
+    def __call__(self, x: Hidden, tap: Tap) -> Hidden:
+        gate, up = map(tap, (Site.GATE, Site.UP), self.gate_up(x))
+        return tap(Site.DOWN, self.down(tap(Site.ACTIVATION, jax.nn.silu(gate)) * up)[0])
 
 
 class Block(nnx.Module):
@@ -68,12 +69,12 @@ class Block(nnx.Module):
         self, hidden: Hidden, pool: KeyValues, layout: Layout, rotation: Rotation, tap: Tap
     ) -> tuple[Hidden, KeyValues]:
         normed = self.attention_norm(hidden)
-        attended, pool = self.attention(normed, pool, layout, rotation)
+        attended, pool = self.attention(normed, pool, layout, rotation, tap)
         hidden += attended
         if self.mlp_norm is not None:
             hidden = tap(Site.PRE_MLP, hidden)
             normed = self.mlp_norm(hidden)
-        return tap(Site.RESIDUAL, hidden + self.mlp(normed)), pool
+        return tap(Site.RESIDUAL, hidden + self.mlp(normed, tap)), pool
 
 
 class Vocabulary(nnx.Module):

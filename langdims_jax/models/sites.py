@@ -10,15 +10,36 @@ from typing import Protocol
 
 from jaxtyping import Array, Float, Int
 
+from langdims_jax.models.config import DecoderConfig
+
 Hidden = Float[Array, "tokens width"]
+Units = Float[Array, "tokens _units"]
 
 
 class Site(enum.IntEnum):
     RESIDUAL = 0  # after the whole block
     PRE_MLP = 1  # after attention, before the MLP; parallel blocks have no such point
+    QUERY = 2  # this and the next six are the outputs of a block's linear layers
+    KEY = 3
+    VALUE = 4
+    ATTENTION_OUT = 5
+    GATE = 6
+    UP = 7
+    DOWN = 8
+    ACTIVATION = 9  # act(gate), before it is multiplied by up
+
+    def size(self, config: DecoderConfig) -> int:
+        if self in (Site.GATE, Site.UP, Site.ACTIVATION):
+            return config.mlp_width
+        if self in (Site.QUERY, Site.KEY, Site.VALUE):
+            return config.head_dim * (config.heads if self == Site.QUERY else config.kv_heads)
+        return config.width
 
 
-Tap = Callable[[Site, Hidden], Hidden]
+STREAM_SITES = (Site.RESIDUAL, Site.PRE_MLP)
+LINEAR_SITES = tuple(site for site in Site if Site.QUERY <= site <= Site.DOWN)
+
+Tap = Callable[[Site, Units], Units]
 """Called at each site of one block. What it returns flows on."""
 
 UNEDITED = 0
@@ -29,5 +50,5 @@ class Intervention(Protocol):
     """A pytree that changes states. Each token names one of its settings."""
 
     def __call__(
-        self, site: Site, layer: Int[Array, ""], hidden: Hidden, settings: Int[Array, " tokens"]
-    ) -> Hidden: ...
+        self, site: Site, layer: Int[Array, ""], x: Units, settings: Int[Array, " tokens"]
+    ) -> Units: ...

@@ -7,6 +7,7 @@ only the `tokenizers` library. Chat templates always go through transformers.
 import functools
 import hashlib
 import importlib.metadata
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ from langdims_jax.errors import InputError
 from langdims_jax.storage import cache_folder, write_atomically
 
 _FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "config.json")
+
+_BROKEN = "\ufffd"
+# A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTES = {chr(256 + _UNPRINTABLE.index(n) if n in _UNPRINTABLE else n): n for n in range(256)}
 
 
 class Tokenizer:
@@ -53,6 +59,22 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return self._pipeline.decode(tokens, skip_special_tokens=not keep_special)
+
+    def piece(self, token: int, before: Sequence[int]) -> str:
+        """The text that a token adds. Part of a character shows as bytes, unless it ends one."""
+        context = list(before[-3:])
+        old, new = (
+            self.decode(tokens, keep_special=True) for tokens in (context, [*context, token])
+        )
+        if _BROKEN in self.decode([token]):
+            old = old.rstrip(_BROKEN)
+        added = new[len(os.path.commonprefix([old, new])) :]
+        if added and _BROKEN not in added:
+            return added
+        name = self._pipeline.id_to_token(token) or f"<id {token}>"
+        if name.startswith("<") or not set(name) <= _BYTES.keys():
+            return name
+        return f"<{bytes(map(_BYTES.__getitem__, name)).hex(' ').upper()}>"
 
     def _as_chat(self, text: str) -> str:
         if not self._reference.chat_template:

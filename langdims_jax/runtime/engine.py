@@ -3,8 +3,9 @@
 import collections
 import dataclasses
 import heapq
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 from langdims_jax.errors import require_range
 from langdims_jax.models.attention import SCRATCH_SLOT
 from langdims_jax.models.sites import UNEDITED, Intervention
+from langdims_jax.runtime.branching import Trunk, read_branching
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.devices import round_up
 from langdims_jax.runtime.model import LanguageModel
@@ -29,6 +31,7 @@ class Request(NamedTuple):
     setting: int = UNEDITED
     edited: slice = slice(None)  # the positions that `setting` applies to
     seed: int = 0  # 64 bits
+    fork: int = 0  # `setting` changes nothing inside this many blocks
 
 
 class Completion(NamedTuple):
@@ -36,6 +39,9 @@ class Completion(NamedTuple):
     text: str
     tokens: list[int]
     ended: bool  # by an end token or a stop string, rather than by the length limit
+
+
+_Numbered = tuple[int, Request]
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,11 +60,25 @@ def complete(
     edit: Intervention | None = None,
     batch_size: int | None = None,
 ) -> Iterator[Completion]:
-    """Yields each request's completion as it finishes. Requests start in order."""
+    """Yields each request's completion as it finishes. Prompts start in order."""
     if batch_size is not None:
         require_range("batch_size", batch_size, 1)
     if requests:
         yield from _Engine(model, requests, decoding, edit, batch_size).run()
+
+
+def _by_prompt(requests: Iterable[_Numbered]) -> list[list[_Numbered]]:
+    groups: dict[tuple[int, ...], list[_Numbered]] = {}
+    for index, request in requests:
+        groups.setdefault(tuple(request.prompt), []).append((index, request))
+    return list(groups.values())
+
+
+def _sharing_pays(groups: Sequence[Sequence[_Numbered]], span: int, layers: int) -> bool:
+    """Sharing costs one unedited pass over each prompt, and saves each setting's lower layers."""
+    forks = ({request.setting: request.fork for _, request in group} for group in groups)
+    skipped = sum(fork - fork % span for group in forks for fork in group.values())
+    return skipped > 1.25 * layers * len(groups)
 
 
 class _Engine:
@@ -79,24 +99,35 @@ class _Engine:
         self.stops = StopStrings(model.tokenizer, decoding.stop)
         self.end_tokens = model.checkpoint.end_tokens
 
+        groups = _by_prompt(enumerate(requests))
+        # Rows that are admitted together, to share the layers below their edits; 0 for none.
+        self.wave = 0
+        if _sharing_pays(groups, programs.span, model.config.layers):
+            self.wave = min(self.batch_size, max(self.batch_size // 2, *map(len, groups)))
+
         context = model.config.context
         self.lengths = [min(len(r.prompt) + r.max_new_tokens, context) for r in requests]
         # One row more than the batch, so that a prefix outlives the rows that computed it.
-        longest = heapq.nlargest(self.batch_size + 1, self.lengths)
+        longest = heapq.nlargest(self.batch_size + 1 + self.wave, self.lengths)
         common = len(os.path.commonprefix([request.prompt[:-1] for request in requests]))
         sharers = max(0, len(longest) - len({request.setting for request in requests}))
-        wanted = sum(longest) - common * sharers
+        wanted = sum(longest) - common * sharers + (longest[0] if self.wave else 0)
         self.pool = programs.borrow_pool(wanted=wanted + 1, needed=longest[0] + 1)
         self.allocator = SlotAllocator(len(self.pool.tokens))
+        if self.allocator.free < 2 * longest[0]:
+            self.wave = 0
 
-        self.waiting = collections.deque(enumerate(requests))
+        self.waiting = collections.deque(
+            itertools.chain(*groups) if self.wave else enumerate(requests)
+        )
         self.half_read: _Row | None = None
         self.running: list[_Row] = []
 
     def run(self) -> Iterator[Completion]:
         launched: collections.deque[tuple[list[_Row], jax.Array]] = collections.deque()
+        prefill = self._prefill_wave if self.wave else self._prefill
         while self.waiting or self.half_read or self.running or launched:
-            while len(self.running) <= self.batch_size and self._prefill():
+            while len(self.running) <= self.batch_size and prefill():
                 pass
             rows = [row for row in self.running if row.track.position < len(row.track.slots) - 1]
             if rows:
@@ -136,6 +167,41 @@ class _Engine:
             self.programs.forward(self.pool, step, self.edit)
         return bool(batch.runs) or len(self.running) > before
 
+    def _prefill_wave(self) -> bool:
+        """Reads a few prompts under all their settings. False if there were none, or no room."""
+        wave: list[_Numbered] = []
+        for group in _by_prompt(itertools.islice(self.waiting, self.wave + 1)):
+            if wave and len(wave) + len(group) > self.wave:
+                break
+            wave += group[: self.wave]
+        # Rows that trickled into a full pool one by one would have nothing to share with.
+        room = min(sum(self.lengths[index] for index, _ in wave), len(self.pool.tokens) // 4)
+        if self.running and self.allocator.free < room:
+            return False
+
+        trunks, borrowed, before = list[Trunk](), list[int](), len(self.running)
+        for group in _by_prompt(wave):
+            prefix = group[0][1].prompt[:-1]
+            if not (reserved := self.allocator.reserve(prefix, [UNEDITED] * len(prefix), 0)):
+                break
+            slots, shared = reserved
+            borrowed += slots
+            unedited = np.full(len(prefix), UNEDITED)
+            trunk = Trunk(Track(np.array(prefix), unedited, np.array(slots), shared), len(prefix))
+            trunks.append(trunk)
+            rows = list(itertools.islice(iter(self._admit, None), len(group)))
+            for row in rows:
+                if stage := row.request.fork // self.programs.span:
+                    trunk.branches.append((row.track, stage))
+                else:
+                    trunks.append(Trunk(row.track, len(prefix)))
+            self.running += rows
+            if len(rows) < len(group):
+                break
+        read_branching(self.programs, self.pool, self.edit, trunks)
+        self.allocator.release(borrowed)
+        return len(self.running) > before
+
     def _decode(self, rows: list[_Row]) -> tuple[list[_Row], jax.Array]:
         programs = self.programs
         # Attention runs as far as the longest row of a block, so like lengths go together.
@@ -146,7 +212,7 @@ class _Engine:
         slots[: len(rows)] = [row.track.slots[row.track.position] for row in rows]
         seeds[: len(rows)] = [row.request.seed ^ row.track.position for row in rows]
         step, draw = programs.put((step, Draw(slots, seeds.view(np.uint32).reshape(size, 2))))
-        hidden = programs.forward(self.pool, step, self.edit)
+        hidden = programs.forward(self.pool, step, self.edit)[-1]
         chosen = programs.sample(self.pool, step, hidden, self.sampler, draw)
         chosen.copy_to_host_async()
         return rows, chosen

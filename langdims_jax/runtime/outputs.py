@@ -1,10 +1,12 @@
 """Outputs that record how they were made, survive a kill, and are never silently overwritten."""
 
 import contextlib
+import csv
 import hashlib
 import importlib.metadata
+import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +59,18 @@ def exclusive(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def claim(path: Path, settings: Fields, about: Fields, taken: bool) -> None:
+    """Records how `path` is made in `<path>.meta.json`. If it is `taken`, that must match."""
+    record_path = path.with_name(f"{path.name}.meta.json")
+    if not taken:
+        record = {"version": RECORD_VERSION, "settings": settings, **about}
+        write_atomically(record_path, json.dumps(record, indent=2).encode())
+    elif record_path.exists():
+        require_same_settings(path, json.loads(record_path.read_bytes())["settings"], settings)
+    else:
+        raise InputError(f"{path} exists already. Choose another output, or delete it.")
+
+
 def has_content(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
@@ -74,18 +88,16 @@ class RowWriter:
 
     def __init__(self, path: Path, total: int, settings: Fields, about: Fields) -> None:
         self._path, self._journal, self._total = path, _journal_path(path), total
-        record_path = path.with_name(f"{path.name}.meta.json")
-        if path.exists() and (has_content(path) or has_content(self._journal)):
-            if not record_path.exists():
-                raise InputError(f"{path} exists already. Choose another output, or delete it.")
-            record = json.loads(record_path.read_bytes())
-            require_same_settings(path, record["settings"], settings)
-        else:
-            record = {"version": RECORD_VERSION, "settings": settings, **about}
-            write_atomically(record_path, json.dumps(record, indent=2).encode())
+        taken = path.exists() and (has_content(path) or has_content(self._journal))
+        claim(path, settings, about, taken)
+        if not taken:
             self._journal.write_bytes(b"")
-        self._written = len(_whole_lines(path))
-        self._early: dict[int, Fields] = dict(map(json.loads, _whole_lines(self._journal)))
+        for file in (path, self._journal):
+            prepare_to_append(file)
+        self._written = sum(1 for _ in whole_lines(path))
+        self._early: dict[int, Fields] = dict(
+            json.loads(line) for _, line in whole_lines(self._journal)
+        )
         self._drain()
 
     @property
@@ -94,13 +106,13 @@ class RowWriter:
 
     def add(self, index: int, row: Fields) -> None:
         if index != self._written:
-            _append(self._journal, [index, row])
+            append_row(self._journal, [index, row])
         self._early[index] = row
         self._drain()
 
     def _drain(self) -> None:
         while self._written in self._early:
-            _append(self._path, self._early.pop(self._written))
+            append_row(self._path, self._early.pop(self._written))
             self._written += 1
         if self._written >= self._total:
             self._journal.unlink(missing_ok=True)
@@ -110,19 +122,43 @@ def _journal_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.partial")
 
 
-def _append(path: Path, value: Any) -> None:
+def append_row(path: Path, value: Any) -> int:
+    """Adds a line of JSON, and returns its offset."""
     line = json.dumps(value, ensure_ascii=False)
     for separator in "\x85\u2028\u2029":  # some readers end a line at these
         line = line.replace(separator, json.dumps(separator).strip('"'))
     with path.open("ab") as file:
+        offset = file.tell()
         file.write(f"{line}\n".encode())
+    return offset
 
 
-def _whole_lines(path: Path) -> list[bytes]:
-    """Creates the file if need be, and drops a last line that a kill cut short."""
-    with path.open("a+b") as file:
-        file.seek(0)
-        *lines, torn = file.read().split(b"\n")
-        if torn:
-            file.truncate(file.tell() - len(torn))
-    return lines
+def whole_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line and its offset. A last line that a kill cut short is left out."""
+    offset = 0
+    with path.open("rb") if path.exists() else io.BytesIO() as file:
+        for line in file:
+            if line.endswith(b"\n"):
+                yield offset, line
+                offset += len(line)
+
+
+def prepare_to_append(path: Path) -> None:
+    """Creates the file if need be, and removes a last line that a kill cut short."""
+    with path.open("ab") as file:
+        file.truncate(sum(len(line) for _, line in whole_lines(path)))
+
+
+def write_csv(path: Path, rows: Iterable[Fields]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    content = io.StringIO()
+    writer = csv.writer(content)
+    for number, row in enumerate(rows):
+        if not number:
+            writer.writerow(row)
+        writer.writerow(f"'{x}" if _is_formula(x) else x for x in row.values())
+    write_atomically(path, content.getvalue().encode())
+
+
+def _is_formula(cell: object) -> bool:
+    return isinstance(cell, str) and cell.lstrip(" \n").startswith(tuple("=+-@\t\r"))

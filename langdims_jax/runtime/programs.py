@@ -19,13 +19,13 @@ from langdims_jax.errors import InputError
 from langdims_jax.models.attention import KeyValues, storage_type
 from langdims_jax.models.decoder import Block, Decoder, Vocabulary
 from langdims_jax.models.layers import Rotation, rotation
-from langdims_jax.models.sites import Hidden, Intervention, Site
+from langdims_jax.models.sites import Hidden, Intervention, Site, Units
 from langdims_jax.models.weights import MODEL_AXIS
 from langdims_jax.runtime.devices import free_bytes, plan_for, round_up
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.steps import ON_DEVICE, Step
 
-States = dict[tuple[Site, int], Hidden]
+States = dict[tuple[Site, int], Units]
 
 
 @dataclasses.dataclass
@@ -43,6 +43,15 @@ class Draw(NamedTuple):
     keys: UInt32[np.ndarray, "rows 2"]
 
 
+class Graft(NamedTuple):
+    """Lets a step skip its first stages, by taking over what another step computed in them."""
+
+    stage: int  # the first that runs
+    hidden: Hidden  # the other step's input to that stage
+    rows: Int[np.ndarray, " tokens"]  # each token's row in `hidden`
+    slots: Int[np.ndarray, " tokens"]  # and its slot there
+
+
 class Programs:
     def __init__(self, decoder: Decoder, mesh: Mesh, dtype: jnp.dtype) -> None:
         self.config, self.plan = decoder.config, plan_for(dtype)
@@ -53,11 +62,11 @@ class Programs:
         self._spare: Pool | None = None
 
         layers = self.config.layers
-        self._span = max(n for n in range(1, self.plan.layers_per_call + 1) if layers % n == 0)
-        starts, blocks = range(0, layers, self._span), list(decoder.blocks)
-        stages = [blocks[start : start + self._span] for start in starts]
+        self.span = max(n for n in range(1, self.plan.layers_per_call + 1) if layers % n == 0)
+        starts, blocks = range(0, layers, self.span), list(decoder.blocks)
+        stages = [blocks[start : start + self.span] for start in starts]
         self._stages = [jax.tree.leaves(stage) for stage in stages]
-        self._first_layers = self.put([np.int32(start + 1) for start in starts])
+        self._layers_below = self.put([np.int32(start) for start in (*starts, layers)])
         self._vocabulary = jax.tree.leaves(decoder.vocabulary)
 
         same, by_head = self._everywhere, self._by_head
@@ -68,26 +77,49 @@ class Programs:
         self._stage = jit(
             _stage, stages[0], (same, by_head, same), donate_argnums=1, static_argnums=7
         )
+        self._copy = jax.jit(_copy, out_shardings=by_head, donate_argnums=0)
+        self._resume = jax.jit(_resume, out_shardings=same)
 
     def put(self, tree: Any) -> Any:
         return jax.device_put(tree, self._everywhere)
 
-    def forward(
-        self, pool: Pool, step: Step, edit: Intervention | None, states: States | None = None
-    ) -> Hidden:
-        """Runs a step through every layer. `states`, if given, receives the state at each site."""
+    def embed(self, pool: Pool, step: Step, edit: Intervention | None) -> tuple[Hidden, Rotation]:
         hidden, angles, pool.tokens = self._embed(self._vocabulary, pool.tokens, step, edit)
-        if states is not None:
-            states[Site.RESIDUAL, 0] = hidden
-        for index, (weights, first) in enumerate(
-            zip(self._stages, self._first_layers, strict=True)
-        ):
-            hidden, pool.stages[index], seen = self._stage(
-                weights, pool.stages[index], hidden, angles, step, edit, first, states is not None
-            )
-            if states is not None:
-                states |= {(site, index * self._span + 1 + n): x for (site, n), x in seen.items()}
-        return hidden
+        return hidden, angles
+
+    def run_stage(
+        self,
+        index: int,
+        pool: Pool,
+        step: Step,
+        edit: Intervention | None,
+        hidden: Hidden,
+        angles: Rotation,
+        sites: tuple[Site, ...] = (),
+    ) -> tuple[Hidden, States]:
+        """Runs `span` layers, and also returns their states at `sites`."""
+        weights, below = self._stages[index], self._layers_below[index]
+        hidden, pool.stages[index], seen = self._stage(
+            weights, pool.stages[index], hidden, angles, step, edit, below, sites
+        )
+        return hidden, {(site, index * self.span + 1 + n): x for (site, n), x in seen.items()}
+
+    def forward(
+        self, pool: Pool, step: Step, edit: Intervention | None, graft: Graft | None = None
+    ) -> list[Hidden]:
+        """Runs a step to the last layer. Returns each stage's input, and the last one's output."""
+        hidden, angles = self.embed(pool, step, edit)
+        first = graft.stage if graft else 0
+        if graft:
+            rows, slots = self.put((graft.rows, graft.slots))
+            for index in range(first):
+                pool.stages[index] = self._copy(pool.stages[index], slots, step.layout.slots)
+            below = self._layers_below[first]
+            hidden = self._resume(graft.hidden, rows, below, step.settings, edit)
+        passed = [hidden]
+        for index in range(first, len(self._stages)):
+            passed.append(self.run_stage(index, pool, step, edit, passed[-1], angles)[0])
+        return passed
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         return self._logits(self._vocabulary, hidden)
@@ -123,7 +155,7 @@ class Programs:
         zeros = jax.jit(
             functools.partial(jnp.zeros, shape, self._dtype), out_shardings=self._by_head
         )
-        stages = [[KeyValues(zeros(), zeros()) for _ in range(self._span)] for _ in self._stages]
+        stages = [[KeyValues(zeros(), zeros()) for _ in range(self.span)] for _ in self._stages]
         return Pool(self.put(np.zeros(slots, np.int32)), stages)
 
     def return_pool(self, pool: Pool) -> None:
@@ -161,15 +193,15 @@ def _stage(
     angles: Rotation,
     step: Step,
     edit: Intervention | None,
-    first_layer: Int[Array, ""],
-    capture: bool,
+    layers_below: Int[Array, ""],
+    sites: tuple[Site, ...],
 ) -> tuple[Hidden, list[KeyValues], States]:
     seen: States = {}
 
-    def tap(offset: int, site: Site, x: Hidden) -> Hidden:
+    def tap(offset: int, site: Site, x: Units) -> Units:
         if edit is not None:
-            x = edit(site, first_layer + offset, x, step.settings)
-        if capture:
+            x = edit(site, layers_below + 1 + offset, x, step.settings)
+        if site in sites:
             seen[site, offset] = x
         return x
 
@@ -178,6 +210,22 @@ def _stage(
             hidden, pools[offset], step.layout, angles, functools.partial(tap, offset)
         )
     return hidden, pools, seen
+
+
+def _copy(
+    pools: list[KeyValues], sources: Int[Array, " tokens"], targets: Int[Array, " tokens"]
+) -> list[KeyValues]:
+    return jax.tree.map(lambda stored: stored.at[targets].set(stored[sources]), pools)
+
+
+def _resume(
+    hidden: Hidden,
+    rows: Int[Array, " tokens"],
+    layer: Int[Array, ""],
+    settings: Int[Array, " tokens"],
+    edit: Intervention,
+) -> Hidden:
+    return edit(Site.RESIDUAL, layer, hidden[rows], settings)
 
 
 def _sample(

@@ -1,57 +1,102 @@
 """Runs whole texts through a model, packed, and hands out the states step by step."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from langdims_jax.models.sites import UNEDITED, Site
+from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Intervention, Site
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.programs import States
-from langdims_jax.runtime.steps import PrefillBatch, Track
+from langdims_jax.runtime.programs import Pool, States
+from langdims_jax.runtime.steps import Step, Track, prefill_steps
 
 PADDING = -1
+Owners = Int[np.ndarray, " tokens"]
 
 
 class Reading(NamedTuple):
     """One step's states, and the sequence and position that each row of them belongs to."""
 
     states: States
-    owners: Int[np.ndarray, " tokens"]  # PADDING past the last token
+    owners: Owners  # PADDING past the last token
     positions: Int[np.ndarray, " tokens"]
 
 
-def read(model: LanguageModel, sequences: Sequence[Sequence[int]]) -> Iterator[Reading]:
-    """Memory holds one step, however many sequences there are."""
+def read(
+    model: LanguageModel,
+    sequences: Sequence[Sequence[int]],
+    edit: Intervention | None = None,
+    setting: int = UNEDITED,
+    edited: slice = slice(0),
+) -> Iterator[Reading]:
+    """The residual stream at every layer. Memory holds one step, however many there are."""
+    programs = model.programs
+    pool, steps = _lay_out(model, sequences, setting, edited)
+    edit = programs.put(edit)
+    for step, owners in steps:
+        hidden, angles = programs.embed(pool, step, edit)
+        states: States = {(Site.RESIDUAL, 0): hidden}
+        for stage in range(len(pool.stages)):
+            hidden, seen = programs.run_stage(stage, pool, step, edit, hidden, angles, STREAM_SITES)
+            states |= seen
+        yield Reading(states, owners, np.asarray(step.layout.positions))
+    programs.return_pool(pool)
+
+
+def read_by_stage(
+    model: LanguageModel, sequences: Sequence[Sequence[int]], sites: tuple[Site, ...]
+) -> Iterator[Iterator[Reading]]:
+    """Takes all sequences through a few layers before the next few. Exhaust each stage in turn.
+
+    A caller can then compare sentences unit by unit, and hold only one stage's units for them.
+    """
+    programs = model.programs
+    pool, laid_out = _lay_out(model, sequences)
+    steps = list(laid_out)
+    inputs = [programs.embed(pool, step, None) for step, _ in steps]
+
+    def read_stage(stage: int) -> Iterator[Reading]:
+        for index, (step, owners) in enumerate(steps):
+            hidden, angles = inputs[index]
+            hidden, seen = programs.run_stage(stage, pool, step, None, hidden, angles, sites)
+            # Without the wait, steps would queue up with all their states in memory.
+            inputs[index] = hidden.block_until_ready(), angles
+            yield Reading(seen, owners, np.asarray(step.layout.positions))
+
+    yield from map(read_stage, range(len(pool.stages)))
+    programs.return_pool(pool)
+
+
+def _lay_out(
+    model: LanguageModel,
+    sequences: Sequence[Sequence[int]],
+    setting: int = UNEDITED,
+    edited: slice = slice(0),
+) -> tuple[Pool, Iterator[tuple[Step, Owners]]]:
     programs = model.programs
     # Slots are used in a ring: a step and the sequence that it continues never overlap in it.
     ring = programs.plan.prefill_sizes[-1] + 2 * max(map(len, sequences))
-    pool = programs.borrow_pool(wanted=ring + 1, needed=ring + 1)
-    batch, owners, used = PrefillBatch(programs.plan), list[int](), 0
+    numbers = weakref.WeakKeyDictionary[Track, int]()
 
-    def flush() -> Reading:
-        step, states = batch.pack(programs.key_bytes), States()
-        programs.forward(pool, programs.put(step), None, states)
-        rows = np.full(len(step.tokens), PADDING)
-        counts = [count for _, count in batch.runs]
-        rows[: sum(counts)] = np.repeat(owners, counts)
-        return Reading(states, rows, np.asarray(step.layout.positions))
+    def tracks() -> Iterator[tuple[Track, int]]:
+        used = 0
+        for index, tokens in enumerate(sequences):
+            slots = 1 + (used + np.arange(len(tokens))) % ring
+            track = Track(np.array(tokens), np.full(len(tokens), UNEDITED), slots, position=0)
+            track.settings[edited], numbers[track] = setting, index
+            used += len(tokens)
+            yield track, len(tokens)
 
-    for index, tokens in enumerate(sequences):
-        slots = 1 + (used + np.arange(len(tokens))) % ring
-        track = Track(np.array(tokens), np.full(len(tokens), UNEDITED), slots, position=0)
-        used += len(tokens)
-        whole = False
-        while not whole:
-            whole = batch.add(track, stop=len(tokens))
-            owners.append(index)
-            if not batch.room:
-                yield flush()
-                batch, owners = PrefillBatch(programs.plan), []
-    if batch.runs:
-        yield flush()
-    programs.return_pool(pool)
+    def steps() -> Iterator[tuple[Step, Owners]]:
+        for step, runs in prefill_steps(tracks(), programs.plan, programs.key_bytes):
+            owners = np.full(len(step.tokens), PADDING)
+            real = np.repeat([numbers[track] for track, _ in runs], [count for _, count in runs])
+            owners[: len(real)] = real
+            yield programs.put(step), owners
+
+    return programs.borrow_pool(wanted=ring + 1, needed=ring + 1), steps()
 
 
 def hidden_states(

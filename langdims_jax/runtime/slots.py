@@ -16,6 +16,10 @@ class SlotAllocator:
         self._slots: dict[_Key, int] = {}
         self._keys: dict[int, _Key] = {}
 
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
     def reserve(
         self, tokens: Sequence[int], settings: Sequence[int], private: int
     ) -> tuple[list[int], int] | None:

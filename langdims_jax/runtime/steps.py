@@ -1,7 +1,7 @@
 """Packs runs of tokens from many sequences into the fixed-shape arrays of one step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -106,3 +106,16 @@ class PrefillBatch:
         if deep and sum(-(-count // large) for _, count in self.runs) <= tile_budget(size, large):
             plan = dataclasses.replace(plan, tile=large, key_chunk=max(plan.key_chunk, 256))
         return pack(self.runs, size, plan.tile, plan, key_bytes)
+
+
+def prefill_steps(
+    work: Iterable[tuple[Track, int]], plan: Plan, key_bytes: int
+) -> Iterator[tuple[Step, list[tuple[Track, int]]]]:
+    """The steps that read each (track, stop) up to its stop, and each step's (track, count)."""
+    batch = PrefillBatch(plan)
+    for track, stop in work:
+        while not batch.add(track, stop):
+            yield batch.pack(key_bytes), batch.runs
+            batch = PrefillBatch(plan)
+    if batch.runs:
+        yield batch.pack(key_bytes), batch.runs

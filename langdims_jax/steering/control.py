@@ -1,4 +1,4 @@
-"""A control: each language's dimensions and values, and its safetensors file."""
+"""A control: each language's edit, and its safetensors file."""
 
 import dataclasses
 import json
@@ -12,25 +12,43 @@ import safetensors
 import safetensors.numpy
 from jaxtyping import Float, Int
 
-from langdims_jax.data.languages import language_code, language_name
+from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import digest
 from langdims_jax.storage import write_atomically
 
-FORMAT, VERSION = "langdims-control", 1
+FORMAT, VERSION = "langdims-control", 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LanguageControl:
-    """hidden[indices] = alpha * values at `layer`. Indices run from the most telling down."""
+    """For the paper's method, hidden[indices] = alpha * values at `layer`.
+
+    Attributes:
+        indices: dimensions, from the most telling down, or neurons.
+        layer: None if the method has no one layer.
+        places: the `Site` and layer of each index, if they differ. Then `layer` picks among them.
+        operation: "overwrite", "add", or "add_keeping_norm".
+        template: a text that each prompt is put into, as its {source}.
+    """
 
     indices: Int[np.ndarray, " k"]
     values: Float[np.ndarray, " k"]
-    layer: int
+    layer: int | None
     alpha: float
     barred: list[int] = dataclasses.field(default_factory=list)  # massive-activation dimensions
     tuning: dict[str, Any] | None = None  # None if layer and alpha were both given
+    places: Int[np.ndarray, "k 2"] | None = None
+    operation: str = "overwrite"
+    template: str | None = None
+
+    @property
+    def size(self) -> int:
+        """How many values it applies."""
+        if self.places is None or self.layer is None:
+            return len(self.indices)
+        return int((self.places[:, 1] == self.layer).sum())
 
     @property
     def works(self) -> bool | None:
@@ -47,6 +65,11 @@ class Control:
     site: str = "residual"
     positions: str = "both"
     record: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # how it was found
+    edit_first_token: bool = False
+
+    @property
+    def source_lang(self) -> str:
+        return self.record.get("settings", {}).get("source_lang", ENGLISH)
 
     def __getitem__(self, lang: str) -> LanguageControl:
         return self.languages[self.resolve(lang)]
@@ -81,7 +104,14 @@ class Control:
             code: [each.indices.tolist(), each.values.tolist(), each.layer, each.alpha]
             for code, each in self.languages.items()
         }
-        return digest([languages, self.site, self.positions])
+        # What version 1 lacked counts only where it is used, so that older generations resume.
+        extras = [
+            [code, each.places is None or each.places.tolist(), each.operation, each.template]
+            for code, each in self.languages.items()
+            if each.places is not None or each.operation != "overwrite" or each.template
+        ]
+        first_token = ["first token"] * self.edit_first_token
+        return digest([languages, self.site, self.positions, *extras, *first_token])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         tensors, languages = {}, {}
@@ -89,11 +119,14 @@ class Control:
             fields = languages[code] = dataclasses.asdict(language)
             tensors[f"{code}.indices"] = np.ascontiguousarray(fields.pop("indices"), np.int32)
             tensors[f"{code}.values"] = np.ascontiguousarray(fields.pop("values"), np.float32)
+            if (places := fields.pop("places")) is not None:
+                tensors[f"{code}.places"] = np.ascontiguousarray(places, np.int32)
         metadata = {
             "format": FORMAT,
             "version": str(VERSION),
             "site": self.site,
             "positions": self.positions,
+            "edit_first_token": json.dumps(self.edit_first_token),
             "model": json.dumps(self.model),
             "languages": json.dumps(languages),
             "record": json.dumps(self.record),
@@ -117,13 +150,13 @@ def load_control(path: str | os.PathLike[str]) -> Control:
                 raise InputError(f"{path} is not a langdims control.")
             if int(metadata["version"]) > VERSION:
                 raise InputError(f"{path} comes from a newer langdims; upgrade to read it.")
-            languages = {
-                code: LanguageControl(
-                    file.get_tensor(f"{code}.indices"), file.get_tensor(f"{code}.values"), **fields
-                )
-                for code, fields in json.loads(metadata["languages"]).items()
-            }
+            fields = json.loads(metadata["languages"])
+            for name in file.offset_keys():
+                code, _, field = name.rpartition(".")
+                fields[code][field] = file.get_tensor(name)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is not a readable control file: {error}") from error
     model, record = json.loads(metadata["model"]), json.loads(metadata["record"])
-    return Control(languages, model, metadata["site"], metadata["positions"], record)
+    languages = {code: LanguageControl(**each) for code, each in fields.items()}
+    first_token = json.loads(metadata.get("edit_first_token", "false"))
+    return Control(languages, model, metadata["site"], metadata["positions"], record, first_token)

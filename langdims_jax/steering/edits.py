@@ -1,7 +1,7 @@
-"""The overwrite as a pure function, and edits as data of a fixed shape."""
+"""The overwrite as a pure function, and every method's edit as data of a fixed shape."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,8 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from langdims_jax.models.sites import UNEDITED, Hidden, Site
+from langdims_jax.models.config import DecoderConfig
+from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Site, Units
 from langdims_jax.runtime.devices import round_up
+from langdims_jax.steering.control import LanguageControl
+
+# Tables are padded to these sizes, so that all but huge jobs share their compiled programs.
+MAX_SETTINGS, MAX_ROWS, _STREAM_ROWS = 1024, 1024, 256
 
 
 def overwrite(
@@ -36,60 +41,100 @@ class Steering:
 
 
 class Setting(NamedTuple):
-    """One overwrite: where, how strongly, and with which of an edit's patterns."""
+    """A language's values, and where and how strongly they are applied."""
 
-    site: Site
-    layer: int
+    language: LanguageControl
+    site: Site  # of the values that name none
+    layer: int | None  # None: every layer that has values
     alpha: float
-    pattern: int
+    positions: str = "both"
+    first_token: bool = False  # it is the attention sink, and holds massive activations
+
+    def span(self, prompt_length: int) -> slice:
+        start = prompt_length if self.positions == "output" else int(not self.first_token)
+        return slice(start, prompt_length if self.positions == "prompt" else None)
+
+    def parts(self) -> Iterator[tuple[Site, int, Bool[np.ndarray, " k"] | slice]]:
+        """Each site and layer that it edits, and which of the language's entries go there."""
+        places = self.language.places
+        if places is not None:
+            for site, layer in np.unique(places, axis=0).tolist():
+                if self.layer in (None, layer):
+                    yield Site(site), layer, (places == (site, layer)).all(1)
+        elif self.layer is not None:
+            yield self.site, self.layer, slice(None)
 
 
-Pattern = tuple[Int[np.ndarray, " k"], Float[np.ndarray, " k"]]  # indices and their values
+class Table(NamedTuple):
+    """What is written at one site. Row 0 is empty."""
+
+    rows: Int[Array, "settings layers+1"]
+    masks: Bool[Array, "rows units"]
+    values: Float[Array, "rows units"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Edit:
-    """Every overwrite of a job, in tables. A token names its setting, so a batch can mix them."""
+    """Every edit of a job, in tables. A token names its setting, so a batch can mix them."""
 
-    sites: Int[Array, " settings"]
-    layers: Int[Array, " settings"]
     alphas: Float[Array, " settings"]
-    patterns: Int[Array, " settings"]
-    masks: Bool[Array, "patterns width"]
-    values: Float[Array, "patterns width"]
+    adds: Bool[Array, " settings"]
+    keeps_norm: Bool[Array, " settings"]
+    tables: dict[Site, Table]
 
     def __call__(
-        self, site: Site, layer: Int[Array, ""], hidden: Hidden, settings: Int[Array, " tokens"]
-    ) -> Hidden:
-        here = (self.sites[settings] == site) & (self.layers[settings] == layer)
-        patterns = self.patterns[settings]
-        written = self.alphas[settings, None] * self.values[patterns]
-        return jnp.where(here[:, None] & self.masks[patterns], written, hidden)
+        self, site: Site, layer: Int[Array, ""], x: Units, settings: Int[Array, " tokens"]
+    ) -> Units:
+        if (table := self.tables.get(site)) is None:
+            return x
+        rows = table.rows[settings, layer]
+        written = self.alphas[settings, None] * table.values[rows]
+        written += jnp.where(self.adds[settings, None], x, 0)
+        edited = jnp.where(table.masks[rows], written, x)
+        if site != Site.RESIDUAL:
+            return edited
+        before, after = (jnp.linalg.norm(y, axis=-1) for y in (x, edited))
+        restored = self.keeps_norm[settings] & (rows > 0) & (after > 0)
+        return edited * jnp.where(restored, before / after, 1)[:, None]
+
+
+class Entry(NamedTuple):
+    """What a request needs to know of its setting."""
+
+    number: int
+    fork: int  # the setting changes nothing inside this many blocks
 
 
 def build_edit(
-    width: int, settings: Sequence[Setting], patterns: Sequence[Pattern]
-) -> tuple[Edit, dict[Setting, int]]:
-    """The edit, and the number by which a token names each setting.
+    config: DecoderConfig, settings: Sequence[Setting]
+) -> tuple[Edit, dict[Setting, Entry]]:
+    """Edits of the residual stream alone have one shape, and those with neurons another."""
+    parts = {setting: list(setting.parts()) for setting in dict.fromkeys(settings)}
+    count = round_up(len(parts) + 1, [MAX_SETTINGS])
+    alphas, (adds, keeps_norm) = np.zeros(count, np.float32), np.zeros((2, count), bool)
+    rows = np.zeros((len(Site), count, config.layers + 1), np.int32)
+    contents: dict[Site, dict[tuple, tuple]] = {site: {} for site in Site}
+    entries = {}
+    for number, (setting, places) in enumerate(parts.items(), UNEDITED + 1):
+        language = setting.language
+        alphas[number], adds[number] = setting.alpha, language.operation != "overwrite"
+        keeps_norm[number] = language.operation == "add_keeping_norm"
+        for site, layer, chosen in places:
+            # Settings that differ only in alpha, or move one pattern between layers, share a row.
+            key = (language, None if language.places is None else layer)
+            row = (len(contents[site]) + 1, language.indices[chosen], language.values[chosen])
+            rows[site, number, layer] = contents[site].setdefault(key, row)[0]
+        forks = (layer - (site != Site.RESIDUAL) for site, layer, _ in places)
+        entries[setting] = Entry(number, max(0, min(forks, default=0)))
 
-    Tables are padded to 1,024 settings and 32 patterns, so all but huge jobs share one program.
-    """
-    numbers = {setting: n for n, setting in enumerate(dict.fromkeys(settings), UNEDITED + 1)}
-    size = round_up(len(numbers) + 1, [1024])
-    sites, layers, pattern_of = np.zeros((3, size), np.int32)
-    alphas = np.zeros(size, np.float32)
-    layers[UNEDITED] = -1
-    for setting, number in numbers.items():
-        sites[number], layers[number], alphas[number], pattern_of[number] = setting
-    masks = np.zeros((round_up(len(patterns), [32]), width), bool)
-    values = np.zeros(masks.shape, np.float32)
-    for row, (indices, written) in enumerate(patterns):
-        masks[row, indices], values[row, indices] = True, written
-    return Edit(sites, layers, alphas, pattern_of, masks, values), numbers  # type: ignore[arg-type]
-
-
-def edited_span(positions: str, prompt_length: int) -> slice:
-    """The first token is never edited: it is the attention sink, and holds massive activations."""
-    start = prompt_length if positions == "output" else 1
-    return slice(start, prompt_length if positions == "prompt" else None)
+    on_neurons = any(contents[site] for site in Site if site not in STREAM_SITES)
+    size = round_up(int(rows.max()) + 1, [MAX_ROWS if on_neurons else _STREAM_ROWS])
+    tables = {}
+    for site in Site if on_neurons else STREAM_SITES:
+        masks = np.zeros((size, site.size(config)), bool)
+        values = np.zeros(masks.shape, np.float32)
+        for index, indices, written in contents[site].values():
+            masks[index, indices], values[index, indices] = True, written
+        tables[site] = Table(rows[site], masks, values)  # type: ignore[arg-type]
+    return Edit(alphas, adds, keeps_norm, tables), entries  # type: ignore[arg-type]

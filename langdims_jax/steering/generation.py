@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from langdims_jax.data.languages import language_code, language_name
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.models.config import DecoderConfig
 from langdims_jax.models.sites import UNEDITED, Site
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.engine import Completion, Request, complete
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import digest
 from langdims_jax.steering.control import Control
-from langdims_jax.steering.edits import Setting, Steering, build_edit, edited_span
+from langdims_jax.steering.edits import Edit, Setting, Steering, build_edit
 from langdims_jax.steering.recipe import MAX_ALPHA, POSITIONS, require_choice
+from langdims_jax.steering.templates import fill_template
 
 Lang = str | Steering | None
 logger = logging.getLogger(__name__)
@@ -35,33 +37,19 @@ class Job:
         places: Sequence[str] | None = None,
     ) -> None:
         self._model, self._decoding = model, decoding or Decoding()
-        steerings = _steer_each(len(prompts), control, lang)
+        settings = settings_for(model, len(prompts), control, lang, allow_other_weights)
+        prompts = [as_asked(*pair) for pair in zip(prompts, settings, strict=True)]
+        limits = [self._decoding.max_new_tokens] * len(prompts)
         encoded = model.encode(prompts, chat, places)
-        if control:
-            control.require_fit(model, allow_other_weights)
-        resolved = {
-            steering: _resolve(steering, control)
-            for steering in dict.fromkeys(steerings)
-            if steering and control
-        }
-        languages = control.languages.values() if control else ()
-        self._edit, numbers = build_edit(
-            model.config.width,
-            [setting for setting, _ in resolved.values()],
-            [(language.indices, language.values) for language in languages],
-        )
+        self._edit, requests = steered_requests(model.config, encoded, settings, limits)
 
         self.requests: list[Request] = []
         repeats = collections.Counter[str]()
-        for prompt, tokens, steering in zip(prompts, encoded, steerings, strict=True):
-            number, span = UNEDITED, slice(0)
-            if steering:
-                setting, positions = resolved[steering]
-                number, span = numbers[setting], edited_span(positions, len(tokens))
+        for prompt, request in zip(prompts, requests, strict=True):
             # Seeded by the text, so order does not matter, yet a repeated prompt is drawn afresh.
             repeats[prompt] += 1
             seed = int(digest([self._decoding.seed, prompt, repeats[prompt]]), 16)
-            self.requests.append(Request(tokens, self._decoding.max_new_tokens, number, span, seed))
+            self.requests.append(request._replace(seed=seed))
 
     def run(
         self, only: Iterable[int] | None = None, batch_size: int | None = None
@@ -73,9 +61,16 @@ class Job:
             yield completion._replace(request=indices[completion.request])
 
 
-def _steer_each(
-    count: int, control: Control | None, lang: Lang | Sequence[Lang]
-) -> list[Steering | None]:
+def settings_for(
+    model: LanguageModel,
+    count: int,
+    control: Control | None,
+    lang: Lang | Sequence[Lang],
+    allow_other_weights: bool,
+) -> list[Setting | None]:
+    """How each of `count` prompts is steered."""
+    if control:
+        control.require_fit(model, allow_other_weights)
     if control and lang is None:
         lang = control.resolve(None)
     langs = [lang] * count if isinstance(lang, Lang) else list(lang)
@@ -87,20 +82,45 @@ def _steer_each(
     for code in {language_code(steering.lang) for steering in steerings if steering}:
         if control and control[code].works is False:
             logger.warning("No setting worked for %s when this was tuned.", language_name(code))
-    return steerings
+    resolved = {each: _resolve(each, control) for each in set(steerings) if each and control}
+    return [resolved[steering] if steering else None for steering in steerings]
 
 
-def _resolve(steering: Steering, control: Control) -> tuple[Setting, str]:
-    """The setting and the positions, with the control's own where none were given."""
+def _resolve(steering: Steering, control: Control) -> Setting:
+    """The setting, with the control's own choices where none were given."""
     language = control[steering.lang]
+    if steering.layer is not None and language.layer is None:
+        raise InputError("This control does not act at one layer, so its layer cannot be changed.")
     layer = language.layer if steering.layer is None else steering.layer
     alpha = language.alpha if steering.alpha is None else steering.alpha
-    positions = steering.positions or control.positions
-    require_range("layer", layer, 0, control.model["layers"])
+    positions, site = steering.positions or control.positions, Site[control.site.upper()]
+    if layer is not None:
+        require_range("layer", layer, int(site == Site.PRE_MLP), control.model["layers"])
     require_range("alpha", alpha, 0, MAX_ALPHA)
     require_choice("positions", positions, POSITIONS)
-    pattern = list(control.languages).index(language_code(steering.lang))
-    return Setting(Site[control.site.upper()], layer, alpha, pattern), positions
+    return Setting(language, site, layer, alpha, positions, control.edit_first_token)
+
+
+def as_asked(prompt: str, setting: Setting | None) -> str:
+    """A control of the `named` method steers by rewriting the prompt."""
+    template = setting and setting.language.template
+    return fill_template(template, prompt) if template else prompt
+
+
+def steered_requests(
+    config: DecoderConfig,
+    prompts: Sequence[list[int]],
+    settings: Sequence[Setting | None],
+    limits: Sequence[int],
+) -> tuple[Edit, list[Request]]:
+    editing = [each if each and len(each.language.indices) else None for each in settings]
+    edit, entries = build_edit(config, [setting for setting in editing if setting])
+    requests = []
+    for tokens, setting, limit in zip(prompts, editing, limits, strict=True):
+        number, fork = entries[setting] if setting else (UNEDITED, 0)
+        span = setting.span(len(tokens)) if setting else slice(0)
+        requests.append(Request(tokens, limit, number, span, fork=fork))
+    return edit, requests
 
 
 def stream(

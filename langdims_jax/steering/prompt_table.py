@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from langdims_jax.data.languages import language_code
+from langdims_jax.data.languages import ENGLISH, language_code
 from langdims_jax.data.prompts import row_language
 from langdims_jax.data.tables import Row
 from langdims_jax.errors import InputError
@@ -33,6 +33,7 @@ class PromptTable:
         lang: str | None,
         overrides: Mapping[str, Any],
         template: str | None,
+        source_lang: str | None,
         chat: bool,
         allow_other_weights: bool,
     ) -> None:
@@ -44,7 +45,11 @@ class PromptTable:
         codes = [
             _language(row, default, control) if control or names_language else None for row in rows
         ]
-        prompts = [_prompt(row, template, code) for row, code in zip(rows, codes, strict=True)]
+        source_lang = source_lang or (control.source_lang if control else ENGLISH)
+        text = template and template_text(template, source_lang)
+        if text and control and any(each.template for each in control.languages.values()):
+            text = "{source}"  # the control brings its own prompt
+        prompts = [_prompt(row, text, code) for row, code in zip(rows, codes, strict=True)]
         steerings = [Steering(code, **overrides) if control and code else None for code in codes]
         self._job = Job(
             model,
@@ -104,4 +109,4 @@ def _prompt(row: Row, template: str | None, code: str | None) -> str:
     text = row.required_text(column)
     if not text.strip():
         raise InputError(f"{row.place}: the {column} is empty.")
-    return fill_template(template, text, code) if template else text
+    return fill_template(template, text, code, fields=row.texts) if template else text

@@ -1,41 +1,70 @@
-"""The choices that go into finding a control."""
+"""The methods, and the choices that go into finding a control."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.steering.templates import template_text
 
-METHODS = ("paper",)
+
+class Method(NamedTuple):
+    label: str
+    axes: tuple[str, ...]  # the choices that it takes
+    on_neurons: bool = False  # rather than on the residual stream
+
+
+METHODS = {
+    "none": Method("No steering", ()),
+    "named": Method("Language named in the prompt", ()),
+    "random": Method("Random dimensions", ("layer", "alpha", "k")),
+    "kojima": Method("Kojima's neurons", ("alpha", "k"), on_neurons=True),
+    "lape": Method("LAPE neurons", ("alpha", "k"), on_neurons=True),
+    "lape_zero": Method("LAPE neurons, zeroed", ("k",), on_neurons=True),
+    "diffmean": Method("DiffMean", ("layer", "alpha")),
+    "recover": Method("ReCoVeR", ("alpha",)),
+    "paper": Method("Language dimensions", ("setting", "layer", "alpha", "k", "anchor")),
+}
 SETTINGS = ("parallel", "monolingual")
 POSITIONS = ("both", "prompt", "output")
+SITES = ("residual", "pre_mlp")
 MAX_ALPHA = 1_000_000  # far past any use, and short of overflow
 
 
-def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+def require_choice(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise InputError(f"{name} is {value!r}, but must be one of {', '.join(choices)}.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """What is left as None follows from the model and the corpus, or is tuned.
+    """What is left as None follows from the method, the model and the corpus, or is tuned.
 
     Attributes:
-        method: "paper" overwrites the top dimensions with the language's last-layer mean.
-        setting: "parallel" compares with English, "monolingual" with the anchor layer.
-            The default is parallel if the corpus has English.
-        k: how many dimensions to overwrite; by default a tenth of the width.
-        layer: where to overwrite; 0 is the embedding output and j follows block j.
-        alpha: the factor on the values written.
+        method: one of METHODS. "paper" overwrites the top dimensions with the language's mean.
+        setting: "parallel" compares with the source language, "monolingual" with the anchor layer.
+            The default is parallel if the corpus has the source language.
+        k: how many dimensions to overwrite, by default a tenth of the width; or how many neurons.
+        layer: where to edit; 0 is the embedding output and j follows block j.
+        alpha: the factor on the values written or added.
         anchor: the monolingual setting's layer; by default at 5/8 of the depth.
         positions: whether "prompt" tokens, "output" tokens or "both" are edited.
         sentences: how many sentences the means are taken over.
         tuning_sentences: how many others the best settings are compared on.
         template: the prompt to tune on: "plain", "paper", or a text with {source}.
-        named_template: a prompt that names the {language}. With no translations in the corpus,
-            the model's answers to it are the references for tuning.
+        named_template: a prompt that names the {language}. It is the "named" method's, and with no
+            translations in the corpus the model's answers to it are the references for tuning.
         chat: whether tuning wraps prompts in the model's chat template.
         seed: picks the sentences.
+        source_lang: the language of the prompts' sentences, which steering leads away from.
+        site: where in its layer a one-layer method edits: "residual" or "pre_mlp".
+        final_site: where in the last block the final mean is taken; "pre_mlp" if it has that point.
+        barred: dimensions that are never chosen; by default those with massive activations.
+        pool_first_token: whether statistics include it. Only the neuron methods' do by default.
+        edit_first_token: whether it is edited, with the same default.
+        neuron_sentences: how many sentences of each language the neuron methods read.
+        contrast_langs: the languages that neurons must tell the target from; by default those of
+            en, de, fr, es, zh and ja that the corpus has.
     """
 
     method: str = "paper"
@@ -51,18 +80,42 @@ class Recipe:
     named_template: str = "named"
     chat: bool = False
     seed: int = 0
+    source_lang: str = "en"
+    site: str = "residual"
+    final_site: str | None = None
+    barred: Sequence[int] | None = None
+    pool_first_token: bool | None = None
+    edit_first_token: bool | None = None
+    neuron_sentences: int = 500
+    contrast_langs: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, METHODS)
+        require_choice("method", self.method, list(METHODS))
         require_choice("setting", self.setting or SETTINGS[0], SETTINGS)
         require_choice("positions", self.positions, POSITIONS)
+        require_choice("site", self.site, SITES)
+        require_choice("final_site", self.final_site or SITES[0], SITES)
         require_range("alpha", self.alpha or 0, 0, MAX_ALPHA)
-        require_range("sentences", self.sentences, 1)
-        require_range("tuning_sentences", self.tuning_sentences, 1)
+        for name in ("sentences", "tuning_sentences", "neuron_sentences"):
+            require_range(name, getattr(self, name), 1)
         require_range("seed", self.seed, 0)
+        if self.barred is not None:
+            object.__setattr__(self, "barred", tuple(sorted(set(map(int, self.barred)))))
+        if isinstance(self.contrast_langs, str):
+            object.__setattr__(self, "contrast_langs", self.contrast_langs.split(","))
         template_text(self.template)
         template_text(self.named_template)
 
     @property
     def needs_tuning(self) -> bool:
-        return self.layer is None or self.alpha is None
+        axes = METHODS[self.method].axes
+        tuned = {"layer", "alpha"}.intersection(axes) or axes
+        return any(getattr(self, axis) is None for axis in tuned)
+
+    def pools_first_token(self, method: str) -> bool:
+        given = self.pool_first_token
+        return METHODS[method].on_neurons if given is None else given
+
+    def edits_first_token(self, method: str) -> bool:
+        given = self.edit_first_token
+        return METHODS[method].on_neurons if given is None else given

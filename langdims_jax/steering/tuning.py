@@ -1,34 +1,25 @@
-"""Tunes layer and alpha on held-out sentences, dropping poor settings early.
+"""Chooses the best of some cells on held-out sentences, dropping poor ones early.
 
-A setting's quality is the mean chrF of its outputs, in which an output counts as zero if it is in
+A cell's quality is the mean chrF of its outputs, in which an output counts as zero if it is in
 another language, loops, copies its source, is far too short or does not end.
 """
 
-import dataclasses
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
 
-from langdims_jax.metrics.scores import is_usable, sentence_chrf
-from langdims_jax.runtime.decoding import PAPER_DECODING
-from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.steering.control import Control
-from langdims_jax.steering.edits import Steering
-from langdims_jax.steering.generation import Job, generate
-from langdims_jax.steering.recipe import Recipe
-from langdims_jax.steering.statistics import Statistics
-from langdims_jax.steering.templates import fill_template
+from langdims_jax.data.examples import Example
+from langdims_jax.metrics.scores import Judgement, judge, sentence_chrf
+from langdims_jax.steering.grid import Cell
+from langdims_jax.steering.trials import Runner, Trial
 
-# Likeliest first, which settles ties. At strength 1 the values written are as large as the mean
-# that the layer itself has on those dimensions.
-_DEPTHS = (0.66, 0.72, 0.59, 0.78, 0.53)
-_STRENGTHS = (1.0, 1.4, 0.7)
-_MORE_STRENGTHS = (1.2, 0.85, 2.0, 0.5)
+Quality = Callable[[Mapping[Cell, int]], Mapping[Cell, float]]
+"""The quality of each cell on that many of its first examples."""
+
 # Each round: the share of the sentences that has been seen, and the share of settings that go on.
 _ROUNDS = ((0.2, 0.45), (0.45, 0.4), (1.0, 1.0))
 _WORKING_SHARE = 50  # percent of outputs that must be usable
@@ -37,124 +28,91 @@ _WORKING_MARGIN = 2  # chrF points above chance
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass
-class _Trial:
-    steering: Steering
-    outputs: list[str] = dataclasses.field(default_factory=list)
-    chrfs: list[float | None] = dataclasses.field(default_factory=list)  # None if unusable
-
-    @property
-    def quality(self) -> float:
-        return statistics.fmean(chrf or 0 for chrf in self.chrfs)
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "layer": self.steering.layer,
-            "alpha": self.steering.alpha,
-            "quality": self.quality,
-            "usable": 100 * statistics.fmean(chrf is not None for chrf in self.chrfs),
-            "sentences": len(self.chrfs),
+def race(
+    contests: Sequence[tuple[Sequence[Cell], int]], quality: Quality, adaptive: bool = True
+) -> list[Cell]:
+    """The winner of each (cells, number of examples). A round of all contests runs together."""
+    alive = [list(cells) for cells, _ in contests]
+    for share, kept in _ROUNDS if adaptive else _ROUNDS[-1:]:
+        wanted = {
+            cell: math.ceil(share * size)
+            for cells, (_, size) in zip(alive, contests, strict=True)
+            for cell in cells
         }
+        logger.info("Trying %d settings on %d sentences", len(wanted), max(wanted.values()))
+        found = quality(wanted)
+        ranked = (sorted(cells, key=lambda cell: -found[cell]) for cells in alive)
+        alive = [cells[: math.ceil(kept * len(cells))] for cells in ranked]
+    return [cells[0] for cells in alive]
 
 
-def candidates(
-    code: str, stats: Statistics, indices: Int[np.ndarray, " k"], recipe: Recipe
-) -> list[Steering]:
-    """The settings worth trying, within what the recipe fixes."""
-    depth = len(stats.means) - 1
-    # An edit after the last block would reach no later token through attention.
-    usual = [max(1, min(round(share * depth), depth - 1)) for share in _DEPTHS]
-    layers = list(dict.fromkeys(usual)) if recipe.layer is None else [recipe.layer]
-    if recipe.alpha is not None:
-        return [Steering(code, layer, recipe.alpha) for layer in layers]
-    strengths = _STRENGTHS + (_MORE_STRENGTHS if len(layers) == 1 else ())
-    ratios = np.linalg.norm(stats.means[:, indices], axis=1) / np.linalg.norm(stats.final[indices])
-    return [
-        Steering(code, layer, float(f"{strength * ratios[layer]:.3g}"))
-        for strength in strengths
-        for layer in layers
-    ]
-
-
-def own_translations(
-    model: LanguageModel, sources: Sequence[str], code: str, recipe: Recipe
-) -> list[str]:
-    """References for a corpus without any: the model's answers when the language is named.
+def with_references(runner: Runner, code: str, examples: Sequence[Example]) -> list[Example]:
+    """Examples without a reference get the model's answer when the language is named.
 
     Where that fails the source stands in, since at least its names and numbers should carry over.
     """
-    prompts = [fill_template(recipe.named_template, source, code) for source in sources]
-    outputs = generate(model, prompts, decoding=PAPER_DECODING, chat=recipe.chat)
-    return [
-        output.strip() if is_usable(output, code, source) else source
-        for output, source in zip(outputs, sources, strict=True)
-    ]
+    filled = dict(enumerate(examples))
+    missing = {number: each for number, each in filled.items() if each.reference is None}
+    for _, number, example, output, _ in runner.run([(Cell("named", None, code), missing)]):
+        usable = judge(output, code, None, example.source).usable
+        filled[number] = example._replace(reference=output.strip() if usable else example.source)
+    return list(filled.values())
+
+
+def quality_of(trial: Trial, judgement: Judgement) -> float | None:
+    """None if the output is unusable."""
+    return judgement.chrf if judgement.usable and not trial.rambles else None
 
 
 def tune(
-    model: LanguageModel,
-    control: Control,
-    settings: Sequence[Steering],
-    pairs: Sequence[tuple[str, str]],
-    recipe: Recipe,
-) -> dict[str, Any]:
-    """The best setting's figures, whether it works, and under "trials" every setting's figures."""
-    trials = alive = [_Trial(steering) for steering in settings]
-    seen = 0
-    for share, kept in _ROUNDS:
-        fresh = pairs[seen : math.ceil(share * len(pairs))]
-        logger.info("Trying %d settings on %d sentences", len(alive), len(fresh))
-        _run(model, control, alive, fresh, recipe)
-        alive = sorted(alive, key=lambda trial: -trial.quality)[: math.ceil(kept * len(alive))]
-        seen += len(fresh)
+    runner: Runner, cells: Sequence[Cell], examples: Sequence[Example]
+) -> tuple[Cell, dict[str, Any]]:
+    """The best cell, and its figures, whether it works, and under "trials" every cell's figures."""
+    results: dict[Cell, dict[int, tuple[str, float | None]]] = {cell: {} for cell in cells}
 
-    best = alive[0]
-    result = best.summary()
-    chance, beaten = _against_chance(best, [reference for _, reference in pairs])
+    def summary(cell: Cell) -> dict[str, Any]:
+        chrfs = [chrf for _, chrf in results[cell].values()]
+        return {
+            "layer": cell.layer,
+            "alpha": cell.alpha,
+            "k": cell.k,
+            "quality": statistics.fmean(chrf or 0 for chrf in chrfs),
+            "usable": 100 * statistics.fmean(chrf is not None for chrf in chrfs),
+            "sentences": len(chrfs),
+        }
+
+    def quality(wanted: Mapping[Cell, int]) -> dict[Cell, float]:
+        work = [
+            (cell, {number: examples[number] for number in range(len(results[cell]), count)})
+            for cell, count in wanted.items()
+        ]
+        for trial in runner.run(work, impatient=True):
+            cell, number, example, output, _ = trial
+            judgement = judge(output, cell.lang, example.reference, example.source)
+            results[cell][number] = output, quality_of(trial, judgement)
+        return {cell: summary(cell)["quality"] for cell in wanted}
+
+    (best,) = race([(cells, len(examples))], quality)
+    result, references = summary(best), [example.reference or "" for example in examples]
+    chance, beaten = _against_chance(results[best], references)
     works = beaten and result["usable"] >= _WORKING_SHARE
-    return result | {"chance": chance, "works": works, "trials": [t.summary() for t in trials]}
+    return best, result | {"chance": chance, "works": works, "trials": list(map(summary, cells))}
 
 
-def _against_chance(trial: _Trial, references: Sequence[str]) -> tuple[float, bool]:
-    """The quality against other sentences' references, and whether the trial clearly beats it.
+def _against_chance(
+    results: Mapping[int, tuple[str, float | None]], references: Sequence[str]
+) -> tuple[float, bool]:
+    """The quality against other sentences' references, and whether the results clearly beat it.
 
     Fluent text about something else earns a fair chrF, as does gibberish of the right syllables.
     """
     if len(references) < 2:
         return 0.0, False
     chances, margins = np.zeros((2, len(references)))
-    for index, (output, chrf) in enumerate(zip(trial.outputs, trial.chrfs, strict=True)):
+    for index, (output, chrf) in results.items():
         if chrf is not None:
             others = [*references[index + 1 :], *references[:index]][:8]
             chances[index] = statistics.fmean(sentence_chrf(output, other) for other in others)
             margins[index] = chrf - chances[index]
     error = margins.std(ddof=1) / math.sqrt(len(margins))
     return float(chances.mean()), bool(margins.mean() > max(_WORKING_MARGIN, 2 * error))
-
-
-def _run(
-    model: LanguageModel,
-    control: Control,
-    trials: Sequence[_Trial],
-    pairs: Sequence[tuple[str, str]],
-    recipe: Recipe,
-) -> None:
-    cells = [(trial, source, reference) for source, reference in pairs for trial in trials]
-    job = Job(
-        model,
-        [fill_template(recipe.template, source, trial.steering.lang) for trial, source, _ in cells],
-        control,
-        [trial.steering for trial, _, _ in cells],
-        PAPER_DECODING,
-        chat=recipe.chat,
-    )
-    # Loops would take most of the time, so an output gets twice its reference's length to end.
-    lengths = map(len, model.tokenizer.encode([reference for _, _, reference in cells]))
-    job.requests = [
-        request._replace(max_new_tokens=2 * length + 8)
-        for request, length in zip(job.requests, lengths, strict=True)
-    ]
-    for (trial, source, reference), done in zip(cells, sorted(job.run()), strict=True):
-        usable = done.ended and is_usable(done.text, trial.steering.lang, source, reference)
-        trial.outputs.append(done.text)
-        trial.chrfs.append(sentence_chrf(done.text, reference) if usable else None)

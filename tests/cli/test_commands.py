@@ -57,11 +57,11 @@ def test_find_resumes_after_a_finished_language(cli, refused, model, monkeypatch
     command = "find", *model, "--corpus=sample", "--langs=fr,de", "--layer=2", "--out=c"
     find, calls = Search._find, []
 
-    def interrupted(search, code, control):
+    def interrupted(search, code):
         calls.append(code)
         if calls == ["fr", "de"]:
             raise ld.InputError("stopped")
-        return find(search, code, control)
+        return find(search, code)
 
     monkeypatch.setattr(Search, "_find", interrupted)
     refused(*command, "--alpha=1")
@@ -90,6 +90,7 @@ def test_a_killed_generate_keeps_its_rows_and_resumes(cli, refused, model, tiny,
 
 FIND = ("find", "--corpus=sample", "--langs=fr", "--out=new")
 GENERATE = ("generate", "--out=new")
+SWEEP = ("sweep", *FIND[1:], "--test=sample", "--test_sentences=3")
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,29 @@ GENERATE = ("generate", "--out=new")
         ((*FIND, "--dtype=float16"), "float32 or bfloat16"),
         ((*FIND, "--devices=3"), "3 devices"),
         ((*FIND, "--out=long.txt"), "long.txt is not a readable control"),
+        ((*FIND, "--barred=64"), "A barred dimension is 64"),
+        ((*FIND, "--barred=x"), "--barred=x is not a list"),
+        ((*FIND, "--site=pre_mlp", "--layer=0"), "layer is 0, but must be from 1"),
+        ((*FIND, "--method=kojima", "--contrast_langs=fr"), "tell French from other languages"),
+        ((*FIND, "--method=lape", "--k=385"), "k of lape is 385, but must be from 1 to 384"),
+        ((*SWEEP, "--methods=paper,magic"), "'magic', but must be one of none, named"),
+        ((*SWEEP, "--layers=1:5"), "layer is 5"),
+        ((*SWEEP, "--layers=1.5"), "--layers=1.5 is not a list"),
+        ((*SWEEP, "--alphas=1:0:0.1"), "rising range"),
+        ((*SWEEP, "--alphas=nan"), "--alphas=nan"),
+        ((*SWEEP, "--alphas=0:1:1e-9"), "--alphas=0:1:1e-9"),
+        ((*SWEEP, "--seeds="), "seeds is empty"),
+        ((*SWEEP, "--anchors=1", "--setting=parallel"), "belong to the monolingual"),
+        ((*SWEEP, "--test="), "Give --test"),
+        ((*SWEEP, "--test=nowhere"), "'nowhere' is no file or folder"),
+        ((*SWEEP, "--test=wmt16"), "wmt16 has nothing from English into French"),
+        ((*SWEEP, "--test=qa.csv", "--template={source}?"), "Give validation examples"),
+        ((*SWEEP, "--test=qa.csv", "--validation=qa.csv"), "not also test examples"),
+        ((*SWEEP, "--test=qa.csv", "--langs=fr,de"), "qa.csv, line 2 has no `lang`"),
+        ((*SWEEP, "--template={context} {source}"), "has no such column"),
+        ((*SWEEP, "--test_sentences=100"), "Every corpus sentence is a test sentence"),
+        ((*SWEEP, "--out=long.txt"), "must be a folder"),
+        (("lens", "--out=new", "--prompt=Hi", "--lang=fr"), "no control"),
         ((*FIND, "--stop=x"), "Unknown command line flag 'stop'"),
         ((*GENERATE, "--prompts=long.txt"), "long.txt, line 3: the text 'word word"),
         (
@@ -132,6 +156,7 @@ def test_bad_input_is_refused_before_weights_load(
         "unequal/de.txt": "\n",
         "long.txt": "short\n\n" + "word " * 2000,
         "langs.csv": "prompt,lang\nHi,fr\nHo,de",
+        "qa.csv": "source,reference\nWhy,Parce que",
     }.items():
         (tmp_path / name).write_text(text)
     monkeypatch.delattr(LanguageModel, "decoder")

@@ -7,7 +7,8 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.models.sites import UNEDITED, Site
-from langdims_jax.steering.edits import Setting, build_edit
+from langdims_jax.steering.control import LanguageControl
+from langdims_jax.steering.edits import Edit, Setting, build_edit
 from tests.helpers import ENGLISH
 
 PROMPT = ld.fill_template("plain", ENGLISH[0])
@@ -23,15 +24,15 @@ def test_overwrite_is_pure_and_touches_only_its_dimensions():
     np.testing.assert_array_equal(hidden, before)
 
 
-def test_an_edit_is_the_overwrite_at_its_own_site_layer_and_rows_and_exact_elsewhere():
+def test_an_edit_is_the_overwrite_at_its_own_site_layer_and_rows_and_exact_elsewhere(tiny):
     hidden = np.random.default_rng(0).standard_normal((2, 8), np.float32)
-    pattern, setting = (np.array([5, 1]), np.float32([2, -4])), Setting(Site.PRE_MLP, 3, 0.5, 0)
-    edit, numbers = build_edit(8, [setting], [pattern])
+    pattern = np.array([5, 1]), np.float32([2, -4])
+    setting = Setting(LanguageControl(*pattern, layer=0, alpha=0), Site.PRE_MLP, 3, 0.5)
+    edit, entries = build_edit(dataclasses.replace(tiny.config, width=8), [setting])
     for site, layer in itertools.product(Site, range(5)):
-        found = edit(site, layer, hidden, np.array([numbers[setting], UNEDITED]))
-        first = (
-            ld.overwrite(hidden[0], *pattern, 0.5) if (site, layer) == setting[:2] else hidden[0]
-        )
+        found = edit(site, layer, hidden, np.array([entries[setting].number, UNEDITED]))
+        here = (site, layer) == (Site.PRE_MLP, 3)
+        first = ld.overwrite(hidden[0], *pattern, 0.5) if here else hidden[0]
         np.testing.assert_array_equal(found, [first, hidden[1]])
 
 
@@ -55,9 +56,8 @@ def test_rows_of_one_batch_each_match_a_pytorch_hook(tiny, oracle, control):
 def test_changing_an_edit_traces_nothing(tiny_folder, control, monkeypatch):
     model, traces = ld.load_model(tiny_folder, dtype="float32"), []
     smaller = ld.find_control(model, "sample", "de", ld.Recipe(layer=1, alpha=2, k=3, sentences=2))
-    edit_type = type(build_edit(1, [], [])[0])
-    apply = edit_type.__call__
-    monkeypatch.setattr(edit_type, "__call__", lambda *args: traces.append(1) or apply(*args))
+    apply = Edit.__call__
+    monkeypatch.setattr(Edit, "__call__", lambda *args: traces.append(1) or apply(*args))
     outputs = {ld.generate(model, PROMPT, decoding=DECODING)[0]}
     first = len(traces)
     elsewhere = dataclasses.replace(control, site="pre_mlp")

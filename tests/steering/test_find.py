@@ -7,10 +7,14 @@ import safetensors.numpy
 import torch
 
 import langdims_jax as ld
-from langdims_jax.runtime.engine import Completion
+from langdims_jax.data.corpus import Corpus
+from langdims_jax.data.examples import Example
 from langdims_jax.steering import tuning
 from langdims_jax.steering.find import Search
+from langdims_jax.steering.grid import Cell
+from langdims_jax.steering.sentences import Sentences
 from langdims_jax.steering.statistics import measure
+from langdims_jax.steering.trials import Trial
 from tests.helpers import ENGLISH, FRENCH, Oracle, make_checkpoint, relative_error
 
 CORPUS = {"en": ENGLISH[:30], "fr": FRENCH[:30]}
@@ -65,32 +69,30 @@ def test_a_planted_massive_dimension_is_barred(tiny, tiny_folder, tmp_path):
 @pytest.mark.parametrize("size", [4, 50, 60, 100])
 def test_tuning_sentences_are_never_measured(tiny, size):
     corpus = {"en": ENGLISH[:size] * 2, "fr": FRENCH[:size] * 2}
-    sample = Search(tiny, corpus, ["fr"], ld.Recipe())._samples["fr"]
-    measured = {tiny.tokenizer.decode(tokens) for tokens in sample.target}
-    assert sample.references and not measured & set(sample.references)
-    assert [FRENCH[ENGLISH.index(source)] for source in sample.sources] == sample.references
+    sentences = Sentences(tiny, Corpus(corpus), ld.Recipe(), aligned=True, holds_out=True)
+    drawn = *sentences.pairs("fr", 0, 500), *(sentences.alone(lang, 0, 500) for lang in corpus)
+    measured = {tiny.tokenizer.decode(tokens) for sample in drawn for tokens in sample}
+    sources, references, *_ = zip(*sentences.held_out("fr", 0), strict=True)
+    assert references and not measured & {*sources, *references}
+    assert tuple(FRENCH[ENGLISH.index(source)] for source in sources) == references
 
 
-def scripted_tuning(tiny, control, monkeypatch, scripts):
+def scripted_tuning(scripts):
     """Tunes with the model replaced by one script for each layer, from reference to output."""
 
-    class ScriptedJob(tuning.Job):
-        def __init__(self, model, prompts, control, steerings, *arguments, **options):
-            super().__init__(model, prompts, control, steerings, *arguments, **options)
-            self.cells = list(zip(prompts, steerings, strict=True))
+    class ScriptedRunner:
+        def run(self, work, impatient):
+            for cell, examples in work:
+                for number, example in examples.items():
+                    yield Trial(
+                        cell, number, example, scripts[cell.layer](example.reference), False
+                    )
 
-        def run(self):
-            for index, (prompt, steering) in enumerate(self.cells):
-                reference = FRENCH[ENGLISH.index(prompt)]
-                yield Completion(index, scripts[steering.layer](reference), [], ended=True)
-
-    monkeypatch.setattr(tuning, "Job", ScriptedJob)
-    settings = [ld.Steering("fr", layer, 1.0) for layer in range(len(scripts))]
-    pairs = list(zip(ENGLISH[:20], FRENCH[:20], strict=True))
-    return tuning.tune(tiny, control, settings, pairs, ld.Recipe(template="{source}"))
+    cells = [Cell("paper", "parallel", "fr", layer, 1.0) for layer in range(len(scripts))]
+    return tuning.tune(ScriptedRunner(), cells, list(map(Example, ENGLISH[:20], FRENCH)))[1]
 
 
-def test_loops_single_words_and_copies_cannot_win(tiny, control, monkeypatch):
+def test_loops_single_words_and_copies_cannot_win():
     scripts = [
         lambda reference: "Français",
         lambda reference: " ".join([reference] * 4),
@@ -98,13 +100,13 @@ def test_loops_single_words_and_copies_cannot_win(tiny, control, monkeypatch):
         lambda reference: ENGLISH[FRENCH.index(reference)],
         lambda reference: "Je crois que " + reference[: len(reference) // 2],
     ]
-    result = scripted_tuning(tiny, control, monkeypatch, scripts)
+    result = scripted_tuning(scripts)
     assert (result["layer"], result["works"], result["sentences"]) == (4, True, 20)
     assert [trial["quality"] for trial in result["trials"][:4]] == [0, 0, 0, 0]
 
 
-def test_fluent_text_that_ignores_the_source_does_not_work(tiny, control, monkeypatch):
-    result = scripted_tuning(tiny, control, monkeypatch, [lambda reference: FRENCH[50]])
+def test_fluent_text_that_ignores_the_source_does_not_work():
+    result = scripted_tuning([lambda reference: FRENCH[50]])
     assert result["usable"] == 100 and not result["works"]
 
 
@@ -162,3 +164,30 @@ def test_a_version_1_control_opens():
     assert (french.indices.tolist(), french.values.tolist()) == ([5, 1], [2.0, -0.5])
     assert (french.layer, french.alpha, french.barred, french.works) == (2, 0.4, [7], True)
     assert (control.site, control.positions, control.model["width"]) == ("residual", "output", 64)
+
+
+def test_generations_made_with_a_version_1_control_still_resume():
+    assert (
+        ld.load_control(Path(__file__).parent / "control-v1.safetensors").digest()
+        == "a5ab64e82c80e5e0"
+    )
+
+
+def test_a_version_2_control_opens():
+    control = ld.load_control(Path(__file__).parent / "control-v2.safetensors")
+    french, german = control["fr"], control["de"]
+    assert (french.places.tolist(), french.indices.tolist()) == ([[0, 1], [9, 3]], [5, 1])
+    assert (french.layer, french.operation, control.edit_first_token) == (None, "add", True)
+    assert (german.template, german.size) == ("German: {source}", 0)
+
+
+def test_find_takes_up_its_own_version_1_file(tiny, tmp_path):
+    """The corpus digest is the one that version 1 recorded for this search."""
+    search = Search(tiny, CORPUS, "fr", FIXED)
+    (control,) = search.run()
+    names = [field.name for field in dataclasses.fields(ld.Recipe)]
+    later = names[names.index("source_lang") :]
+    settings = {key: value for key, value in search.settings.items() if key not in later}
+    record = {"settings": settings | {"corpus": "e0d750a4b33a1d93"}}
+    dataclasses.replace(control, record=record).save(tmp_path / "control")
+    assert search.run_to_file(tmp_path / "control").record == record

@@ -1,0 +1,128 @@
+"""`langdims sweep`."""
+
+import functools
+
+from absl import flags
+
+from langdims_jax.cli import options, recipe_flags
+from langdims_jax.errors import InputError
+from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
+from langdims_jax.steering.grid import Grid
+from langdims_jax.steering.recipe import METHODS, Recipe
+from langdims_jax.steering.sweeps.task import Task
+
+_NUMBER_AXES = {
+    "layers": (int, "Such as 16,19 or 12:30:2, which includes 30. Default: five."),
+    "alphas": (float, "Such as 0.2,0.4 or 0.1:1:0.1. Default: from each layer's scale."),
+    "ks": (int, "How many dimensions. Default: a tenth of the width."),
+    "anchors": (int, "The monolingual setting's layers. Default: 5/8 of the depth."),
+    "sentences": (int, f"How many the means are taken over. Default: {Recipe.sentences}."),
+    "seeds": (int, "Each draws other sentences. Default: 0."),
+    "neuron_ks": (int, "The neuron methods' counts. Default: as published, or around that."),
+    "neuron_alphas": (float, "The neuron methods' alphas. Default: 1, or around that."),
+}
+_SHOWN_ROWS = 30
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_model_flags(values)
+    recipe_flags.define_flags(values, template="paper")
+    define, text, integer = options.definer(values), flags.DEFINE_string, flags.DEFINE_integer
+    listed, boolean = flags.DEFINE_list, flags.DEFINE_bool
+    define(text, "out", None, "The folder for results.csv, generations.jsonl and report.html.")
+    define(
+        listed, "test", None, "Corpora, tables, flores200, iwslt17, wmt or other sacrebleu sets."
+    )
+    define(
+        integer, "test_sentences", None, "From each set. Default: 100 of a public one, else all."
+    )
+    define(
+        listed, "validation", None, "Sets to choose settings on. Default: held out of the corpus."
+    )
+    define(text, "source_field", Task.source_field, "A test table's column for {source}.")
+    define(text, "reference_field", Task.reference_field, "A test table's column of right answers.")
+    define(text, "lid_model", None, "A fastText model such as lid.176.bin. Default: lid.176.ftz.")
+    define(listed, "methods", None, f"Default: all of {', '.join(METHODS)}.")
+    define(
+        listed,
+        "settings",
+        None,
+        "parallel, monolingual. Default: parallel; with all methods, both.",
+    )
+    flags.DEFINE_alias("setting", "settings", values, module_name=__name__)
+    for name, (_, explanation) in _NUMBER_AXES.items():
+        define(text, name, None, explanation)
+    define(
+        boolean,
+        "select",
+        None,
+        "Choose settings on validation sentences. Default: unless layers and alphas are listed.",
+    )
+    define(boolean, "adaptive", Grid.adaptive, "While choosing, drop hopeless settings early.")
+    define(integer, "budget", None, "Settings for each method to try. Default: 15 without lists.")
+    define(boolean, "generate", True, "With --nogenerate, only find and compare dimensions.")
+    options.define_decoding_flags(values, PAPER_DECODING)
+
+
+def choices(values: flags.FlagValues) -> tuple[Task, Grid, Recipe, Decoding]:
+    options.require(values, "model", "corpus", "langs", "out")
+    given = options.fields_of(Grid, values)
+    for name, (kind, _) in _NUMBER_AXES.items():
+        given[name] = None if given[name] is None else options.numbers(name, given[name], kind)
+    for name in ("methods", "settings"):
+        given[name] = given[name] and [each.casefold() for each in given[name] if each]
+    grid, recipe = Grid(**given), recipe_flags.recipe_from(values, without=("setting", "sentences"))
+    task = Task(**options.fields_of(Task, values)) if values.generate else Task()
+    if values.generate and not task.test:
+        raise InputError("Give --test.")
+    stop = [options.with_newlines(text) for text in values.stop if text]
+    return task, grid, recipe, Decoding(values.max_new_tokens, stop, values.repetition_penalty)
+
+
+def run(values: flags.FlagValues) -> options.Result:
+    task, grid, recipe, decoding = choices(values)
+
+    from tqdm import tqdm
+
+    from langdims_jax.report.steering import write_report
+    from langdims_jax.steering.sentences import language_codes, open_corpus
+    from langdims_jax.steering.sweeps.folder import TEST
+    from langdims_jax.steering.sweeps.results import results
+    from langdims_jax.steering.sweeps.run import sweep
+
+    codes = language_codes(values.langs)
+    corpus = open_corpus(values.corpus, codes, recipe, grid.methods or list(METHODS), values.split)
+    folder = sweep(
+        options.open_model(values),
+        corpus,
+        task,
+        codes,
+        options.as_path(values.out),
+        grid,
+        recipe,
+        decoding,
+        batch_size=values.batch_size,
+        progress=functools.partial(tqdm, unit="prompt", mininterval=1),
+    )
+    tested = [row for row in results(folder, [TEST]) if row["chosen"] or not folder.selects]
+    return {"out": str(folder.path), "report": str(write_report(folder)), "results": tested}
+
+
+def render(result: options.Result) -> str:
+    columns = ("method", "setting", "lang", "layer", "alpha", "k", "seed", "n")
+    scores = {"acc": "ACC", "bleu": "BLEU", "acc_x_bleu": "A×B", "chrf": "chrF"}
+    rows = [
+        [
+            *("" if row[key] is None else str(row[key]) for key in columns),
+            *(f"{row[key]:.1f}" for key in scores),
+        ]
+        for row in result["results"]
+    ]
+    lines = []
+    if 0 < len(rows) <= _SHOWN_ROWS:
+        rows.insert(0, [*columns, *scores.values()])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return "\n".join(
+        [*lines, f"{len(result['results'])} settings are tested. See {result['report']}."]
+    )

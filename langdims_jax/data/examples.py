@@ -1,0 +1,129 @@
+"""Test sets: translation pairs from a corpus or from sacrebleu, or a table of any task."""
+
+import logging
+from collections.abc import Container, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from langdims_jax.data.corpus import read_corpus
+from langdims_jax.data.downloads import RELEASES, fetch_test_set, is_test_set, locate
+from langdims_jax.data.languages import find_language, language_name
+from langdims_jax.data.prompts import read_columns, row_language
+from langdims_jax.data.tables import TABLE_SUFFIXES, MissingHeader, Row
+from langdims_jax.errors import InputError
+
+PUBLIC_SET_SIZE = 100  # as in the dimensions paper
+logger = logging.getLogger(__name__)
+
+
+class Example(NamedTuple):
+    source: str
+    reference: str | None
+    dataset: str = "corpus"
+    fields: Mapping[str, str] | None = None  # a task table's row, for the template
+
+    @property
+    def place(self) -> str:
+        return f"A sentence of {self.dataset}"
+
+
+class Wanted(NamedTuple):
+    """Which examples to read, and how."""
+
+    codes: Sequence[str]
+    source_lang: str
+    splits: Sequence[str]  # in order of preference, where a language has several files
+    size: int | None = None  # of each set in each language; None is all, or 100 of a public set
+    source_field: str = "source"
+    reference_field: str = "reference"
+    excluded: Container[str] = ()  # sources
+
+
+def read_examples(sets: Sequence[str], wanted: Wanted) -> dict[str, list[Example]]:
+    """Each language's examples, from every set that has the language."""
+    examples: dict[str, list[Example]] = {code: [] for code in wanted.codes}
+    for name in dict.fromkeys(sets):
+        is_local = Path(name).expanduser().exists()
+        public = not is_local and (name.casefold() in RELEASES or is_test_set(name))
+        size = wanted.size or (PUBLIC_SET_SIZE if public else None)
+        read = _read_published if public and is_test_set(name) else _read_files
+        found = read(name, wanted)
+        if not any(found.values()):
+            languages = " or ".join(map(language_name, wanted.codes))
+            raise InputError(
+                f"{name} has nothing from {language_name(wanted.source_lang)} into {languages}."
+            )
+        for code in wanted.codes:
+            if not (rows := found.get(code, [])):
+                logger.warning("%s has no %s, and is left out for it.", name, language_name(code))
+            rows = [row for row in rows if row.source not in wanted.excluded]
+            drawn = np.random.default_rng(0).permutation(len(rows))[:size]
+            examples[code] += [rows[index] for index in sorted(drawn)]
+    if missing := [language_name(code) for code in wanted.codes if not examples[code]]:
+        other = " that are not also test examples" if wanted.excluded else ""
+        where = ", ".join(sets)
+        raise InputError(f"There are no {' or '.join(missing)} examples in {where}{other}.")
+    return examples
+
+
+def _read_published(name: str, wanted: Wanted) -> dict[str, list[Example]]:
+    return {
+        code: [Example(*pair, name) for pair in fetch_test_set(name, wanted.source_lang, code)]
+        for code in wanted.codes
+    }
+
+
+def _read_files(name: str, wanted: Wanted) -> dict[str, list[Example]]:
+    path, label = locate(name), Path(name).name or name
+    if path.is_file():
+        tables = [(path, list(wanted.codes))] if path.suffix.lower() in TABLE_SUFFIXES else []
+    else:
+        files = (file for file in sorted(path.iterdir()) if file.suffix.lower() in TABLE_SUFFIXES)
+        tables = [
+            (file, [code])
+            for file in files
+            if (code := find_language(file.stem)) in wanted.codes and code
+        ]
+    found: dict[str, list[Example]] = {code: [] for code in wanted.codes}
+    for table, codes in tables:
+        for row in _task_rows(table, wanted):
+            code = row_language(row)
+            if code is None and len(codes) > 1:
+                raise InputError(f"{row.place} has no `lang` to say whose reference it holds.")
+            if (code := code or codes[0]) in found:
+                found[code].append(_example(row, label, wanted))
+    if any(found.values()):
+        return found
+
+    source = wanted.source_lang
+    corpus = read_corpus(path, [source], optional=wanted.codes, preferred=wanted.splits)
+    return {
+        code: [Example(*pair, label) for pair in corpus.pairs(source, code)]
+        for code in wanted.codes
+        if corpus.has(code)
+    }
+
+
+def _task_rows(path: Path, wanted: Wanted) -> list[Row]:
+    """The rows of a table with a source column; none if it has a column a language instead."""
+    try:
+        rows = read_columns(path, [wanted.source_field, wanted.reference_field])
+    except MissingHeader:
+        return []
+    has_source = any(row.text(wanted.source_field) is not None for row in rows)
+    # A corpus may have a `source` column too, which says where each pair came from.
+    is_corpus = any(
+        find_language(name) == wanted.source_lang for row in rows[:1] for name in row.fields
+    )
+    return rows if has_source and not is_corpus else []
+
+
+def _example(row: Row, dataset: str, wanted: Wanted) -> Example:
+    source, reference = (
+        row.required_text(name).strip() for name in (wanted.source_field, wanted.reference_field)
+    )
+    if not source or not reference:
+        raise InputError(f"{row.place}: the {'reference' if source else 'source'} is empty.")
+    return Example(source, reference, dataset, row.texts)

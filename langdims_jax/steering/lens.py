@@ -1,0 +1,80 @@
+"""The logit lens: what each layer would predict, if the model's last norm and head read it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from langdims_jax.errors import require_range
+from langdims_jax.models.sites import Site
+from langdims_jax.runtime.devices import round_up
+from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.reading import PADDING, read
+from langdims_jax.steering.control import Control
+from langdims_jax.steering.edits import Setting, Steering
+from langdims_jax.steering.generation import as_asked, settings_for, steered_requests
+
+
+class Lens(NamedTuple):
+    """Lists by [layer][position], from layer 0 on. A prediction is of the next token."""
+
+    positions: list[int]
+    inputs: list[str]  # by position
+    tokens: list[list[str]]
+    token_ids: list[list[int]]
+    probabilities: list[list[float]]
+
+
+def logit_lens(
+    model: LanguageModel,
+    prompt: str,
+    control: Control | None = None,
+    lang: str | Steering | None = None,
+    *,
+    chat: bool = False,
+    last: int | None = None,
+    allow_other_weights: bool = False,
+) -> Lens:
+    """The top token and its probability at every layer, for all positions or the `last` few."""
+    if last is not None:
+        require_range("last", last, 1)
+    (setting,) = settings_for(model, 1, control, lang, allow_other_weights)
+    (tokens,) = model.encode([as_asked(prompt, setting)], chat)
+    return look_through(model, tokens, setting, last)
+
+
+def look_through(
+    model: LanguageModel, tokens: list[int], setting: Setting | None, last: int | None
+) -> Lens:
+    edit, (request,) = steered_requests(model.config, [tokens], [setting], [0])
+    positions = range(len(tokens))[-(last or 0) :]
+    steps = []
+    for step in read(model, [tokens], edit, request.setting, request.edited):
+        (rows,) = np.nonzero((step.owners != PADDING) & (step.positions >= positions[0]))
+        if len(rows):
+            padded = np.resize(rows, round_up(len(rows), [16]))
+            states = (step.states[Site.RESIDUAL, n] for n in range(model.config.layers + 1))
+            tops = [_top(model.programs.logits(hidden[padded])) for hidden in states]
+            steps.append([np.stack(part)[:, : len(rows)] for part in zip(*tops, strict=True)])
+    ids, probabilities = (
+        np.concatenate(part, axis=1).tolist() for part in zip(*steps, strict=True)
+    )
+
+    piece = model.tokenizer.piece
+    return Lens(
+        list(positions),
+        [piece(tokens[n], tokens[:n]) for n in positions],
+        [
+            [piece(top, tokens[: n + 1]) for top, n in zip(row, positions, strict=True)]
+            for row in ids
+        ],
+        ids,
+        probabilities,
+    )
+
+
+@jax.jit
+def _top(logits: Float[Array, "rows vocab"]) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
+    return logits.argmax(-1), jnp.max(jax.nn.softmax(logits), axis=-1)

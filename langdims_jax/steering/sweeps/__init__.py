@@ -1,0 +1,1 @@
+"""Runs a grid of cells into a folder, and summarises what a folder holds."""

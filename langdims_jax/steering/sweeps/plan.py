@@ -1,0 +1,180 @@
+"""Checks a sweep's inputs and draws its sentences, before any weights load."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from langdims_jax.data.corpus import Corpus
+from langdims_jax.data.examples import Example, Wanted, read_examples
+from langdims_jax.data.languages import language_code, language_name
+from langdims_jax.errors import InputError, require_range
+from langdims_jax.metrics.identification import load_identifier
+from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.outputs import Fields, digest
+from langdims_jax.steering.candidates import Candidates
+from langdims_jax.steering.evidence import Evidence
+from langdims_jax.steering.grid import Cell, Grid
+from langdims_jax.steering.recipe import METHODS, SETTINGS, Recipe
+from langdims_jax.steering.sentences import CorpusLike, Sentences, language_codes, open_corpus
+from langdims_jax.steering.sweeps.task import Task
+from langdims_jax.steering.templates import TEMPLATES, template_text
+from langdims_jax.steering.trials import Runner
+
+_AXES = ("method", "setting", "layer", "alpha", "k", "anchor", "seed")
+logger = logging.getLogger(__name__)
+
+
+class Plan:
+    def __init__(
+        self,
+        model: LanguageModel,
+        corpus: CorpusLike,
+        langs: str | Sequence[str],
+        task: Task,
+        grid: Grid,
+        recipe: Recipe,
+        decoding: Decoding,
+        out: Path,
+        batch_size: int | None,
+    ) -> None:
+        if given := [axis for axis in _AXES if getattr(recipe, axis) != getattr(Recipe, axis)]:
+            raise InputError(f"In a sweep, {given[0]} is an axis; list its values in the grid.")
+        if decoding.temperature:
+            raise InputError("A sweep decodes greedily; leave the temperature at 0.")
+        if batch_size is not None:
+            require_range("batch_size", batch_size, 1)
+        self.codes, self.task = language_codes(langs), task
+        self.recipe = recipe = dataclasses.replace(
+            recipe, source_lang=language_code(recipe.source_lang)
+        )
+        methods = grid.methods or list(METHODS)
+        corpus = open_corpus(corpus, self.codes, recipe, methods)
+        self.test, self._validation = self._read_examples()
+        corpus = self._without_test_sentences(corpus, grid.selects)
+
+        usual = SETTINGS if grid.methods is None or grid.anchors else SETTINGS[:1]
+        settings = grid.settings or (usual if corpus.has(recipe.source_lang) else SETTINGS[1:])
+        if grid.anchors and "monolingual" not in settings:
+            raise InputError("Anchors belong to the monolingual setting; ask for that setting.")
+        self.grid = dataclasses.replace(
+            grid, methods=methods, settings=settings, select=grid.selects
+        )
+        self.candidates = Candidates(model.config, self.grid, recipe, self.codes)
+
+        aligned = "parallel" in settings and corpus.has(recipe.source_lang)
+        holds_out = grid.selects and not task.validation
+        sentences = Sentences(model, corpus, recipe, aligned, holds_out)
+        self.evidence = Evidence(
+            model, sentences, recipe, self.codes, methods, out / "measurements"
+        )
+        self.runner = Runner(self.evidence, decoding, batch_size)
+        self.settings = self._check_and_describe()
+
+    def validation(self, contest: Cell) -> list[Example]:
+        """The same for every method."""
+        if self.task.validation:
+            return self._validation[contest.lang]
+        return self.evidence.sentences.held_out(contest.lang, contest.seed or 0)
+
+    def _read_examples(self) -> tuple[dict[str, list[Example]], dict[str, list[Example]]]:
+        task, recipe = self.task, self.recipe
+        if not task.test:
+            return {}, {}
+        fields = task.source_field, task.reference_field
+        wanted = Wanted(
+            self.codes, recipe.source_lang, ("devtest", "test"), task.test_sentences, *fields
+        )
+        test = read_examples(task.test, wanted)
+        if not task.validation:
+            return test, {}
+        wanted = wanted._replace(
+            splits=("dev", "valid", "validation"),
+            size=recipe.tuning_sentences,
+            excluded={each.source for each in _all(test)},
+        )
+        return test, read_examples(task.validation, wanted)
+
+    def _without_test_sentences(self, corpus: Corpus, selects: bool) -> Corpus:
+        """Blanks the corpus's lines that are test or validation sentences, in every language."""
+        examples = [*_all(self.test), *_all(self._validation)]
+        used = {text for each in examples for text in (each.source, each.reference)}
+        shared: dict[int, set[int]] = {}  # by the length of a file, since only equal ones align
+        for lines in corpus.lines.values():
+            numbers = (n for n, line in enumerate(lines) if line.strip() in used)
+            shared.setdefault(len(lines), set()).update(numbers)
+        kept = {
+            code: ["" if n in shared[len(lines)] else line for n, line in enumerate(lines)]
+            for code, lines in corpus.lines.items()
+        }
+        rest = dataclasses.replace(corpus, lines=kept)
+        if all(rest.has(code) for code in self.codes):
+            if count := sum(map(len, shared.values())):
+                logger.warning("%d corpus lines are also tested on, and are left out.", count)
+            return rest
+        if selects:
+            raise InputError(
+                "Every corpus sentence is a test sentence too, so none is left to choose settings "
+                "on. Give another test set, or fewer test_sentences."
+            )
+        logger.warning("The corpus is the test set: means are taken over test sentences.")
+        return corpus
+
+    def _check_and_describe(self) -> Fields:
+        """What every run in one folder must agree on."""
+        recipe, task, model = self.recipe, self.task, self.evidence.model
+        contests, held = self.candidates.contests, {}
+        is_other_task = recipe.template.casefold() not in TEMPLATES and any(
+            each.fields for each in _all(self.test)
+        )
+        if self.grid.selects and is_other_task and not task.validation:
+            raise InputError(
+                "The corpus holds translations, which say nothing of this task's best setting. "
+                "Give validation examples of the same kind as the test's."
+            )
+        for contest in contests:
+            self.evidence.draw(contest)
+            if self.grid.selects and task.test and contest.seed is not None:
+                held[f"{contest.lang}, seed {contest.seed}"] = self.validation(contest)
+        for code, examples in self.test.items():
+            load_identifier(task.lid_model).label(code)
+            others = [each for key in held if key.startswith(f"{code},") for each in held[key]]
+            for method in {"named" if each.method == "named" else "none" for each in contests}:
+                template = recipe.named_template if method == "named" else recipe.template
+                _require_fields(template, [*examples, *others])
+                self.runner.encode(Cell(method, None, code), [*examples, *others])
+
+        fixed = {k: v for k, v in dataclasses.asdict(recipe).items() if k not in _AXES}
+        return {
+            **fixed,
+            **dataclasses.asdict(self.runner.decoding),
+            "select": self.grid.selects,
+            "lid_model": task.lid_model and Path(task.lid_model).name,
+            "model": model.checkpoint.fingerprint,
+            "dtype": model.dtype.name,
+            **{f"validation in {key}": _digest(examples) for key, examples in held.items()},
+            **{f"test in {language_name(code)}": _digest(each) for code, each in self.test.items()},
+            **{
+                f"corpus in {language_name(code)}": digest(lines)
+                for code, lines in self.evidence.sentences.corpus.lines.items()
+            },
+        }
+
+
+def _all(examples: Mapping[str, Sequence[Example]]) -> Iterable[Example]:
+    return (each for group in examples.values() for each in group)
+
+
+def _digest(examples: Sequence[Example]) -> str:
+    return digest([(each.source, each.reference, each.fields) for each in examples])
+
+
+def _require_fields(template: str, examples: Sequence[Example]) -> None:
+    for name in set(re.findall(r"\{(\w+)\}", template_text(template))) - {"source", "language"}:
+        for example in examples:
+            if name not in (example.fields or ()):
+                raise InputError(
+                    f"The template has {{{name}}}, but {example.dataset} has no such column."
+                )

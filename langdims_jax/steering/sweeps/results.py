@@ -1,0 +1,102 @@
+"""A sweep's scores: a row for each cell, and the paper's Table 1."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from langdims_jax.metrics.intervals import Bootstrap
+from langdims_jax.metrics.scores import HEADLINE, pool
+from langdims_jax.runtime.outputs import Fields, write_csv
+from langdims_jax.steering.grid import Cell
+from langdims_jax.steering.recipe import METHODS, SETTINGS
+from langdims_jax.steering.sweeps.folder import RESULTS, TEST, VALIDATION, SweepFolder
+
+OVERALL = "overall"
+
+
+class TableRow(NamedTuple):
+    """One method at one setting, or at its chosen settings, pooled over seeds."""
+
+    key: Cell  # without language and seed
+    cells: list[Cell]
+    scores: dict[str, Bootstrap]  # by language, and OVERALL if it has them all
+
+
+def in_order(cells: Iterable[Cell]) -> list[Cell]:
+    def rank(cell: Cell) -> tuple:
+        numbers = cell.sentences, cell.k, cell.anchor, cell.layer, cell.alpha, cell.seed
+        method = list(METHODS).index(cell.method), (None, *SETTINGS).index(cell.setting)
+        return *method, cell.lang, *(number or 0 for number in numbers)
+
+    return sorted(cells, key=rank)
+
+
+def reported_cells(folder: SweepFolder) -> list[Cell]:
+    """The test cells, but for those that a later, larger search no longer chooses."""
+    tested = set(folder.cells(TEST))
+    return in_order(tested.intersection(folder.chosen) if folder.selects else tested)
+
+
+def resample(folder: SweepFolder, cells: Sequence[Cell], split: str = TEST) -> Bootstrap:
+    rows = (row for cell in cells for row in folder.rows(cell, split))
+    return Bootstrap((row["source"], np.array(row["counts"])) for row in rows)
+
+
+def results(folder: SweepFolder, splits: Sequence[str] = (TEST, VALIDATION)) -> Iterator[Fields]:
+    """The rows of results.csv: each cell's scores, with 95% intervals."""
+    chosen = set(folder.chosen)
+    for split in splits:
+        for cell in in_order(folder.cells(split)):
+            bootstrap = resample(folder, [cell], split)
+            row = {**cell._asdict(), "split": split, "chosen": cell in chosen}
+            row |= dataclasses.asdict(pool(bootstrap.totals))
+            del row["signatures"]
+            row["quality"] = statistics.fmean(each["quality"] for each in folder.rows(cell, split))
+            for name in HEADLINE:
+                _, row[f"{name}_low"], row[f"{name}_high"] = bootstrap.estimate(name)
+            yield row
+
+
+def write_results(folder: SweepFolder) -> None:
+    write_csv(folder.path / RESULTS, results(folder))
+
+
+def table(folder: SweepFolder, method: str | None = None) -> Iterator[TableRow]:
+    """As in the paper, "overall" pools sentences; it is no mean of languages."""
+    cells = reported_cells(folder)
+    ranks, rows = alpha_ranks(folder, cells), dict[tuple, list[Cell]]()
+    for cell in cells:
+        key = (cell.contest if folder.selects else cell)._replace(lang="", seed=None, alpha=None)
+        rows.setdefault((key, 0 if folder.selects else ranks[cell]), []).append(cell)
+    codes = [code for code in folder.record["test_sizes"] if any(c.lang == code for c in cells)]
+    for (key, _), members in rows.items():
+        if method not in (None, key.method):
+            continue
+        groups = {code: [cell for cell in members if cell.lang == code] for code in codes}
+        # Languages with more seeds than others would weigh more.
+        groups[OVERALL] = members if len({len(group) for group in groups.values()}) == 1 else []
+        scores = {name: resample(folder, group) for name, group in groups.items() if group}
+        yield TableRow(key, members, scores)
+
+
+def alpha_ranks(folder: SweepFolder, cells: Iterable[Cell]) -> dict[Cell, tuple[int, float]]:
+    """What lines alphas up across cells: a listed one's value, or else its rank from the weakest.
+
+    Alphas that were not listed follow from measurements, and differ by language, layer and seed.
+    """
+    grids = [run["grid"] for run in folder.record["runs"]]
+    listed = {
+        alpha for grid in grids for key in ("alphas", "neuron_alphas") for alpha in grid[key] or ()
+    }
+    siblings: dict[Cell, list[Cell]] = {}
+    for cell in cells:
+        siblings.setdefault(cell._replace(alpha=None), []).append(cell)
+    ranks = {}
+    for group in siblings.values():
+        is_listed = all(cell.alpha in listed for cell in group)
+        for rank, cell in enumerate(sorted(group, key=lambda cell: cell.alpha or 0)):
+            ranks[cell] = (0, cell.alpha or 0.0) if is_listed else (1, rank)
+    return ranks

@@ -1,0 +1,38 @@
+"""What a sweep is tested on."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from langdims_jax.errors import require_range
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A set is a corpus, a table with sources and references, or a name such as "wmt14".
+
+    Attributes:
+        test: the sets that scores are reported on. With none, only dimensions are measured.
+        validation: the sets that settings are chosen on; by default held-out corpus sentences.
+        test_sentences: how many to draw from each set for each language. The default is 100 from
+            a public set, and all of your own.
+        source_field, reference_field: the columns of a table.
+        lid_model: a fastText model such as lid.176.bin, in place of the bundled lid.176.ftz.
+    """
+
+    test: Sequence[str] = ()
+    validation: Sequence[str] = ()
+    test_sentences: int | None = None
+    source_field: str = "source"
+    reference_field: str = "reference"
+    lid_model: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("test", "validation"):
+            sets = getattr(self, name) or ()
+            listed = [sets] if isinstance(sets, str | os.PathLike) else sets
+            object.__setattr__(self, name, tuple(map(os.fspath, filter(None, listed))))
+        if self.lid_model:
+            object.__setattr__(self, "lid_model", os.path.expanduser(self.lid_model))  # noqa: PTH111
+        if self.test_sentences is not None:
+            require_range("test_sentences", self.test_sentences, 1)
