@@ -10,7 +10,7 @@ def test_the_python_examples_run(tiny_folder, tmp_path, monkeypatch):
     code = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL))
     code = re.sub(r'"HuggingFaceTB/.*?"', repr(str(tiny_folder)), code)
     monkeypatch.chdir(tmp_path)
-    exec(re.sub(r"layer=\d+", "layer=2", code), names := {})
+    exec(re.sub(r"layer=\d+", "layer=2", code).replace("[21, 23]", "[2, 3]"), names := {})
     assert names["edited"].shape == names["states"].shape[1:]
 
 

@@ -1,4 +1,4 @@
-"""Every flagfile suits its model's shape, and the small ones run on a random model of that depth."""
+"""Every flagfile suits its model's shape, and the small ones run on a random model."""
 
 import dataclasses
 import re

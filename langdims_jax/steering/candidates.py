@@ -67,16 +67,17 @@ class Candidates:
     def cells(self, contest: Cell, evidence: Evidence) -> list[Cell]:
         """Alphas that are not listed follow from measurements, and fill the budget."""
         places, listed = self._places(contest), self._listed_alphas(contest)
+        strengths = _strengths(4 * self._budget)  # to spare, since rounding makes some equal
         if "alpha" not in METHODS[contest.method].axes:
             if contest.method == "lape_zero" and self._grid.selects and not self._grid.neuron_ks:
-                return self._neuron_places(contest, _strengths(self._budget))
+                return self._neuron_places(contest, strengths)[: self._budget]
             return places
         if listed:
             return [place._replace(alpha=alpha) for place in places for alpha in listed]
         likeliest = [_likeliest_alpha(place, evidence) for place in places]
         cells = (
             place._replace(alpha=float(f"{strength * alpha:.3g}"))
-            for strength in _strengths(math.ceil(self._budget / len(places)))
+            for strength in strengths
             for place, alpha in zip(places, likeliest, strict=True)
         )
         return list(dict.fromkeys(cells))[: max(self._budget, len(places))]

@@ -1,6 +1,7 @@
 """A control: each language's edit, and its safetensors file."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -42,6 +43,14 @@ class LanguageControl:
     places: Int[np.ndarray, "k 2"] | None = None
     operation: str = "overwrite"
     template: str | None = None
+
+    @functools.cached_property
+    def by_place(self) -> dict[tuple[int, int], Int[np.ndarray, " entries"]]:
+        """For each (site, layer) in `places`, which of the entries belong there."""
+        entries: dict[tuple[int, int], list[int]] = {}
+        for entry, (site, layer) in enumerate([] if self.places is None else self.places.tolist()):
+            entries.setdefault((site, layer), []).append(entry)
+        return {place: np.array(each) for place, each in entries.items()}
 
     @property
     def size(self) -> int:

@@ -54,15 +54,13 @@ class Setting(NamedTuple):
         start = prompt_length if self.positions == "output" else int(not self.first_token)
         return slice(start, prompt_length if self.positions == "prompt" else None)
 
-    def parts(self) -> Iterator[tuple[Site, int, Bool[np.ndarray, " k"] | slice]]:
+    def parts(self) -> Iterator[tuple[Site, int, Int[np.ndarray, " entries"] | slice]]:
         """Each site and layer that it edits, and which of the language's entries go there."""
-        places = self.language.places
-        if places is not None:
-            for site, layer in np.unique(places, axis=0).tolist():
-                if self.layer in (None, layer):
-                    yield Site(site), layer, (places == (site, layer)).all(1)
-        elif self.layer is not None:
+        if self.language.places is None and self.layer is not None:
             yield self.site, self.layer, slice(None)
+        for (site, layer), entries in self.language.by_place.items():
+            if self.layer in (None, layer):
+                yield Site(site), layer, entries
 
 
 class Table(NamedTuple):

@@ -1,6 +1,7 @@
 """Each method, as a function from measurements to the values that its edit applies."""
 
 import dataclasses
+import logging
 import zlib
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from langdims_jax.steering.grid import Cell
 from langdims_jax.steering.templates import fill_template
 
 _NOTHING = LanguageControl(np.zeros(0, np.int32), np.zeros(0, np.float32), None, 1.0)
+logger = logging.getLogger(__name__)
 
 
 def derive(evidence: Evidence, cell: Cell) -> LanguageControl:
@@ -59,6 +61,10 @@ def _neurons(evidence: Evidence, cell: Cell) -> LanguageControl:
     else:
         sites, quantity = neurons.LAPE_SITES, "mean"
         chosen = neurons.lape_neurons(np.stack(evidence.neurons(cell, "firing")), cell.k)
+    if not len(chosen):
+        logger.warning(
+            "LAPE with k = %d finds no neuron for %s, and edits nothing.", cell.k, cell.lang
+        )
     values = evidence.neurons(cell, quantity)[0][chosen].astype(np.float32)
     values = np.zeros_like(values) if cell.method == "lape_zero" else values
     places, indices = neurons.locate(chosen, evidence.model.config, sites)

@@ -101,7 +101,7 @@ class SweepFolder:
 
     @property
     def selects(self) -> bool:
-        return self.record["settings"]["select"]
+        return self.record["settings"].get("select", False)
 
     @property
     def chosen(self) -> list[Cell]:

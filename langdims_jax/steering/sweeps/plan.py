@@ -53,15 +53,14 @@ class Plan:
         methods = grid.methods or list(METHODS)
         corpus = open_corpus(corpus, self.codes, recipe, methods)
         self.test, self._validation = self._read_examples()
+        grid = dataclasses.replace(grid, select=grid.selects and bool(task.test))
         corpus = self._without_test_sentences(corpus, grid.selects)
 
         usual = SETTINGS if grid.methods is None or grid.anchors else SETTINGS[:1]
         settings = grid.settings or (usual if corpus.has(recipe.source_lang) else SETTINGS[1:])
         if grid.anchors and "monolingual" not in settings:
             raise InputError("Anchors belong to the monolingual setting; ask for that setting.")
-        self.grid = dataclasses.replace(
-            grid, methods=methods, settings=settings, select=grid.selects
-        )
+        self.grid = dataclasses.replace(grid, methods=methods, settings=settings)
         self.candidates = Candidates(model.config, self.grid, recipe, self.codes)
 
         aligned = "parallel" in settings and corpus.has(recipe.source_lang)
@@ -136,7 +135,7 @@ class Plan:
             )
         for contest in contests:
             self.evidence.draw(contest)
-            if self.grid.selects and task.test and contest.seed is not None:
+            if self.grid.selects and contest.seed is not None:
                 held[f"{contest.lang}, seed {contest.seed}"] = self.validation(contest)
         for code, examples in self.test.items():
             load_identifier(task.lid_model).label(code)
@@ -150,7 +149,7 @@ class Plan:
         return {
             **fixed,
             **dataclasses.asdict(self.runner.decoding),
-            "select": self.grid.selects,
+            **({"select": self.grid.selects} if task.test else {}),
             "lid_model": task.lid_model and Path(task.lid_model).name,
             "model": model.checkpoint.fingerprint,
             "dtype": model.dtype.name,
