@@ -142,6 +142,7 @@ def _mix(weights: Scores, values: Gathered) -> Queries:
     if count == 1 and jax.default_backend() in (("cpu",) if group > 1 else ("cpu", "gpu")):
         by_key = jax.lax.optimization_barrier(jnp.moveaxis(weights[:, 0], -1, 1))[..., None]
         # A written-out sum vectorises; XLA's own reduction over a middle axis does not.
-        partial = sum(by_key[:, n::16] * values[:, n::16, :, None] for n in range(16))
+        terms = 32 if jax.default_backend() == "cpu" else 16  # a CPU's whole chunk of keys
+        partial = sum(by_key[:, n::terms] * values[:, n::terms, :, None] for n in range(terms))
         return jax.lax.optimization_barrier(partial).sum(1, keepdims=True)
     return contract("tqhgk,tkhd->tqhgd", weights, values)

@@ -69,17 +69,17 @@ class Grid:
     budget: int | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("methods", list(METHODS)), ("settings", SETTINGS)):
-            for value in self._keep(name, str):
-                require_choice(f"One of {name}", value, choices)
-        for name in ("alphas", "neuron_alphas"):
-            for value in self._keep(name, float):
-                require_range(f"One of {name}", value, 0, MAX_ALPHA)
-        for name in ("layers", "anchors", "seeds", "ks", "sentences", "neuron_ks"):
-            for value in self._keep(name, int):
-                require_range(
-                    f"One of {name}", value, int(name in ("ks", "sentences", "neuron_ks"))
-                )
+        for name, choices in (("method", list(METHODS)), ("setting", SETTINGS)):
+            for value in self._keep(f"{name}s", str):
+                require_choice(name, value, choices)
+        for name in ("alpha", "neuron_alpha"):
+            for value in self._keep(f"{name}s", float):
+                require_range(name, value, 0, MAX_ALPHA)
+        for name, least in {"layer": 0, "anchor": 0, "seed": 0, "k": 1, "neuron_k": 1}.items():
+            for value in self._keep(f"{name}s", int):
+                require_range(name, value, least)
+        for value in self._keep("sentences", int):
+            require_range("sentences", value, 1)
         if self.budget is not None:
             require_range("budget", self.budget, 1)
 

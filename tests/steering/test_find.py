@@ -113,7 +113,7 @@ def test_fluent_text_that_ignores_the_source_does_not_work():
 @pytest.mark.parametrize(("langs", "references"), [(["en", "fr"], "corpus"), (["fr"], "model")])
 def test_it_says_so_when_no_setting_works(tiny, caplog, langs, references):
     corpus = {lang: CORPUS[lang] for lang in langs}
-    found = ld.find_control(tiny, corpus, "fr", ld.Recipe(tuning_sentences=7))["fr"]
+    found = ld.find_control(tiny, corpus, "fr", ld.Recipe(alpha=50, tuning_sentences=7))["fr"]
     assert found.works is False and found.tuning["references"] == references
     assert "No setting works for French" in caplog.text
 
