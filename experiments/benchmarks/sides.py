@@ -95,6 +95,7 @@ def transformers(
     settings: list | None = None,
     by_setting: bool = False,
     sample: int | None = None,
+    to_limit: bool = False,
 ) -> dict:
     """Length-sorted batches with SDPA attention, and each row's overwrite in forward hooks.
 
@@ -102,7 +103,8 @@ def transformers(
 
     Args:
         by_setting: run one setting after another, rather than mixing them.
-        sample: run only this many rows, and as the paper's authors do: on past any newline.
+        sample: run only this many rows, and as the paper's authors do: on past any newline,
+            and with `to_limit` past an end token too, as a base model does.
     """
     import safetensors
     import torch
@@ -114,7 +116,7 @@ def transformers(
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token_id = 0
     ends = [token for piece, token in tokenizer.get_vocab().items() if {"Ċ", "\n"} & set(piece)]
-    ends = None if lengths else [*([] if sample else ends), tokenizer.eos_token_id]
+    ends = None if lengths or to_limit else [*([] if sample else ends), tokenizer.eos_token_id]
     chosen = random.Random(0).sample(range(len(prompts)), sample) if sample else range(len(prompts))
 
     with safetensors.safe_open(folder / "control.safetensors", "pt", device) as file:

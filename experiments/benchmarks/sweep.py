@@ -3,8 +3,8 @@
     python experiments/benchmarks/sweep.py                      # SmolLM2-360M on FLORES
     python experiments/benchmarks/sweep.py --shape=llama-2-7b   # random weights, no network
 
-On a real model our side is the whole `langdims sweep` command. The peer is handed the dimensions,
-and only generates. With --shape both sides only generate.
+Both sides are handed the dimensions, and generate. The whole `langdims sweep` command is timed too;
+it also finds the dimensions, scores the outputs and writes the report.
 """
 
 import itertools
@@ -14,6 +14,8 @@ from pathlib import Path
 import workload
 from absl import app, flags, logging
 from processes import show, spawn
+
+from langdims_jax.storage import cache_folder
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hub id or a folder.")
@@ -27,7 +29,7 @@ flags.DEFINE_integer("prompts", 48, "How many prompts.")
 flags.DEFINE_list("peer_batch_sizes", "24,48", "transformers runs at each; the best counts.")
 flags.DEFINE_list("peer_orders", "mixed", "mixed, or by_setting: a batch has one setting.")
 flags.DEFINE_integer("sample", 8, "How many generations of the authors' way are timed.")
-flags.DEFINE_list("parts", "cold,speed,memory", "Which measurements to make.")
+flags.DEFINE_list("parts", "cold,speed,command,memory", "Which measurements to make.")
 flags.DEFINE_integer("repeats", 1, "With --shape, jobs a process; later ones are warmed up.")
 
 
@@ -46,15 +48,15 @@ def compare(folder: Path, cache: str) -> None:
     }
     print(f"{len(settings)} settings × {FLAGS.prompts} prompts, {FLAGS.dtype}")
 
-    def run_ours() -> dict:
-        if FLAGS.shape:
-            return spawn("sides.langdims", folder, cache, **job)
-        arguments = {"count": FLAGS.prompts, "flags": grid_flags(FLAGS.alphas)}
-        return spawn("sides.sweep_command", folder, cache, **arguments)
-
     if "cold" in FLAGS.parts:
-        show("langdims, empty caches", run_ours())
-    ours = show("langdims", run_ours())
+        show("langdims, empty caches", spawn("sides.langdims", folder, cache, **job))
+    ours = show("langdims", spawn("sides.langdims", folder, cache, **job))
+    if "command" in FLAGS.parts and not FLAGS.shape:
+        arguments = {"count": FLAGS.prompts, "flags": grid_flags(FLAGS.alphas)}
+        command = show(
+            "the whole sweep command", spawn("sides.sweep_command", folder, cache, **arguments)
+        )
+        print(f"  {sum(map(str.__eq__, command['outputs'], ours['outputs']))} outputs identical")
     peers = [
         show(
             f"transformers, {order}, batch {size}",
@@ -69,24 +71,32 @@ def compare(folder: Path, cache: str) -> None:
         )
         for order, size in itertools.product(FLAGS.peer_orders, FLAGS.peer_batch_sizes)
     ]
-    singly = spawn("sides.transformers", folder, cache, **job, batch_size=1, sample=FLAGS.sample)
-    show(f"the authors' way, {FLAGS.sample} of them", singly)
-    authors = singly["seconds"][-1] / FLAGS.sample * len(ours["outputs"])
     peer = min(peers, key=lambda run: run["process"])
     same = sum(a == b for a, b in zip(ours["outputs"], peer["outputs"], strict=True))
     print(
-        f"  batched: whole process {peer['process'] / ours['process']:.2f}x, "
+        f"  whole process {peer['process'] / ours['process']:.2f}x, "
         f"last job {min(run['seconds'][-1] for run in peers) / ours['seconds'][-1]:.2f}x; "
-        f"{same} outputs identical\n"
-        f"  the authors' way, about {authors:.0f} s in all: {authors / ours['process']:.1f}x "
-        f"the whole process, {authors / ours['seconds'][-1]:.1f}x the last job",
-        flush=True,
+        f"{same} outputs identical"
     )
+    for label, to_limit in (("128 tokens", True), ("to an end token", False))[
+        : 2 - bool(FLAGS.shape)
+    ]:
+        way = {"batch_size": 1, "sample": FLAGS.sample, "to_limit": to_limit}
+        run = show(
+            f"{FLAGS.sample} singly, {label}",
+            spawn("sides.transformers", folder, cache, **job, **way),
+        )
+        total = run["seconds"][-1] / FLAGS.sample * len(ours["outputs"])
+        print(
+            f"  about {total:.0f} s for all: {total / ours['process']:.1f}x the whole process, "
+            f"{total / ours['seconds'][-1]:.1f}x the last job",
+            flush=True,
+        )
 
 
 def compare_memory(folder: Path, cache: str) -> None:
     """Outputs are short, since only the size of the grid is in question."""
-    for count in (32, 256):
+    for count in (32, 32, 256):  # the first run may compile
         alphas = [str((n + 1) / count) for n in range(count)]
         arguments = {"count": 1, "flags": [*grid_flags(alphas), "--max_new_tokens=2"]}
         run = spawn("sides.sweep_command", folder, cache, **arguments)
@@ -97,6 +107,7 @@ def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cache:
         folder, names = Path(scratch), ["shape"] if FLAGS.shape else ["model", "corpus", "template"]
+        cache = cache if "cold" in FLAGS.parts else str(cache_folder(""))
         arguments = {name: FLAGS[name].value for name in names}
         arguments |= {} if FLAGS.shape else {"layer": 1, "alpha": 1}
         maker = "workload.synthetic" if FLAGS.shape else "workload.real"

@@ -1,7 +1,7 @@
 """Test sets: translation pairs from a corpus or from sacrebleu, or a table of any task."""
 
 import logging
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,29 +76,18 @@ def _read_published(name: str, wanted: Wanted) -> dict[str, list[Example]]:
 
 
 def _read_files(name: str, wanted: Wanted) -> dict[str, list[Example]]:
-    path, label = locate(name), Path(name).name or name
-    if path.is_file():
-        tables = [(path, list(wanted.codes))] if path.suffix.lower() in TABLE_SUFFIXES else []
-    else:
-        files = (file for file in sorted(path.iterdir()) if file.suffix.lower() in TABLE_SUFFIXES)
-        tables = [
-            (file, [code])
-            for file in files
-            if (code := find_language(file.stem)) in wanted.codes and code
-        ]
-    found: dict[str, list[Example]] = {code: [] for code in wanted.codes}
-    for table, codes in tables:
-        for row in _task_rows(table, wanted):
-            code = row_language(row)
-            if code is None and len(codes) > 1:
-                raise InputError(f"{row.place} has no `lang` to say whose reference it holds.")
-            if (code := code or codes[0]) in found:
-                found[code].append(_example(row, label, wanted))
-    if any(found.values()):
-        return found
-
-    source = wanted.source_lang
-    corpus = read_corpus(path, [source], optional=wanted.codes, preferred=wanted.splits)
+    path, source = locate(name), wanted.source_lang
+    label = Path(name).name or name
+    if rows := list(_task_rows(path, wanted)):
+        return {
+            code: [_example(row, label, wanted) for row, own in rows if own == code]
+            for code in wanted.codes
+        }
+    try:
+        corpus = read_corpus(path, [source], optional=wanted.codes, preferred=wanted.splits)
+    except MissingHeader as error:
+        columns = f"`{wanted.source_field}` and `{wanted.reference_field}`"
+        raise InputError(f"{path} has no rows under {columns}, nor a column a language.") from error
     return {
         code: [Example(*pair, label) for pair in corpus.pairs(source, code)]
         for code in wanted.codes
@@ -106,18 +95,30 @@ def _read_files(name: str, wanted: Wanted) -> dict[str, list[Example]]:
     }
 
 
-def _task_rows(path: Path, wanted: Wanted) -> list[Row]:
-    """The rows of a table with a source column; none if it has a column a language instead."""
+def _task_rows(path: Path, wanted: Wanted) -> Iterator[tuple[Row, str]]:
+    """Each row of a table with sources, or of a folder of such tables, and its language."""
+    only = wanted.codes[0] if len(wanted.codes) == 1 else None
+    named = {file: find_language(file.stem) for file in sorted(path.glob("*"))}
+    tables = (
+        {path: only} if path.is_file() else {file: code for file, code in named.items() if code}
+    )
+    for table, default in tables.items():
+        for row in _rows_with_sources(table, wanted):
+            if not (code := row_language(row) or default):
+                raise InputError(f"{row.place} has no `lang` to say whose reference it holds.")
+            yield row, code
+
+
+def _rows_with_sources(path: Path, wanted: Wanted) -> list[Row]:
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        return []
     try:
         rows = read_columns(path, [wanted.source_field, wanted.reference_field])
     except MissingHeader:
         return []
-    has_source = any(row.text(wanted.source_field) is not None for row in rows)
     # A corpus may have a `source` column too, which says where each pair came from.
-    is_corpus = any(
-        find_language(name) == wanted.source_lang for row in rows[:1] for name in row.fields
-    )
-    return rows if has_source and not is_corpus else []
+    is_corpus = rows and wanted.source_lang in map(find_language, rows[0].fields)
+    return [] if is_corpus else rows
 
 
 def _example(row: Row, dataset: str, wanted: Wanted) -> Example:

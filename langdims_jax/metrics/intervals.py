@@ -1,15 +1,15 @@
 """Bootstrap intervals. The unit is a source sentence, with all of its outputs."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 
 from langdims_jax.metrics.scores import Counts, headline
 
 DRAWS = 1000
-_DRAWS_AT_ONCE = 100
 
 
 class Estimate(NamedTuple):
@@ -30,11 +30,7 @@ class Bootstrap:
         self.sources = sorted(by_source)
         table = np.stack([by_source[source] for source in self.sources])
         self.totals = table.sum(0)
-        rng, size = np.random.default_rng(0), len(table)
-        sums = [
-            rng.multinomial(size, np.full(size, 1 / size), _DRAWS_AT_ONCE) @ table
-            for _ in range(DRAWS // _DRAWS_AT_ONCE)
-        ]
+        sums = [draws @ table for draws in np.split(_draws(len(table)), 10)]
         # The sample itself comes first.
         self._scores = headline(np.concatenate([self.totals[None], *sums]))
 
@@ -45,6 +41,13 @@ class Bootstrap:
         """The paired difference from another set of outputs for the same sources."""
         assert self.sources == other.sources
         return _summarise(self._scores[name] - other._scores[name])
+
+
+@functools.lru_cache(maxsize=8)
+def _draws(size: int) -> UInt8[np.ndarray, "draws size"]:
+    """How often each draw takes each sentence."""
+    rng, chances = np.random.default_rng(0), np.full(size, 1 / size)
+    return np.stack([rng.multinomial(size, chances).astype(np.uint8) for _ in range(DRAWS)])
 
 
 def _summarise(scores: Float[np.ndarray, " 1+draws"]) -> Estimate:

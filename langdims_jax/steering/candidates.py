@@ -59,14 +59,19 @@ class Candidates:
                 for count, seed in (draws if method.axes else [(None, None)])
                 for setting in (grid.settings if name == "paper" else [None])
             ]
-        self._budget = grid.budget or max(
-            len(self._places(contest)) * len(self._listed_alphas(contest) or range(_USUAL_ALPHAS))
-            for contest in self.contests
-        )
+        sizes = {each: len(self._places(each, grid.budget)) for each in self.contests}
+        listed = [
+            size * len(alphas)
+            for each, size in sizes.items()
+            if grid.selects
+            and "alpha" in METHODS[each.method].axes
+            and (alphas := self._listed_alphas(each))
+        ]
+        self._budget = grid.budget or max(listed, default=_USUAL_ALPHAS * max(sizes.values()))
 
     def cells(self, contest: Cell, evidence: Evidence) -> list[Cell]:
         """Alphas that are not listed follow from measurements, and fill the budget."""
-        places, listed = self._places(contest), self._listed_alphas(contest)
+        places, listed = self._places(contest, self._budget), self._listed_alphas(contest)
         strengths = _strengths(4 * self._budget)  # to spare, since rounding makes some equal
         if "alpha" not in METHODS[contest.method].axes:
             if contest.method == "lape_zero" and self._grid.selects and not self._grid.neuron_ks:
@@ -87,16 +92,14 @@ class Candidates:
             return self._grid.alphas
         return self._grid.neuron_alphas or (None if self._grid.selects else [1.0])
 
-    def _places(self, contest: Cell) -> list[Cell]:
-        """The contest's cells, but for alpha."""
+    def _places(self, contest: Cell, most: int | None) -> list[Cell]:
+        """The contest's cells, but for alpha. An axis that is not listed gets `most` values."""
         config, grid, axes = self._config, self._grid, METHODS[contest.method].axes
         if METHODS[contest.method].on_neurons:
-            return self._neuron_places(
-                contest, _NEURON_FACTORS[: grid.budget if grid.selects else 1]
-            )
+            return self._neuron_places(contest, _NEURON_FACTORS[: most if grid.selects else 1])
         # An edit after the last block would reach no later token through attention.
         usual = [max(1, min(round(share * config.layers), config.layers - 1)) for share in _DEPTHS]
-        layers = grid.layers or list(dict.fromkeys(usual))[: grid.budget]
+        layers = grid.layers or list(dict.fromkeys(usual))[:most]
         ks, anchors = grid.ks or [default_k(config)], grid.anchors or [default_anchor(config)]
         return [
             contest._replace(layer=layer, k=k, anchor=anchor)

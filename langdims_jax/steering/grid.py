@@ -51,7 +51,7 @@ class Grid:
             default is to do so unless layers and alphas are listed.
         adaptive: while choosing, drop hopeless settings after a few sentences.
         budget: how many settings each method gets, where its alphas are not listed. The default is
-            as many as the method with most.
+            15, or as many as the largest listed grid.
     """
 
     methods: Sequence[str] | None = None

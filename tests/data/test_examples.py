@@ -71,6 +71,21 @@ def test_tables_of_either_kind_give_the_same_examples(tmp_path, text):
     assert pairs([tmp_path / "test.csv"]) == {"fr": [("One", "Un"), ("Two", "Deux")]}
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("question,answer\nWhy,So", "no rows under `source` and `reference`"),
+        ("source,answer\nWhy,So", "line 2 has no `reference`"),
+        ("source,reference\nWhy,So\nHow,", "line 3: the reference is empty"),
+        ("source,reference,lang\nWhy,So,de", "nothing from English into French"),
+    ],
+)
+def test_a_table_that_is_no_test_set_is_refused(tmp_path, text, message):
+    (tmp_path / "test.csv").write_text(text)
+    with pytest.raises(ld.InputError, match=message):
+        pairs([tmp_path / "test.csv"])
+
+
 def test_a_folders_test_split_is_preferred_and_taken_whole(tmp_path):
     for split, part in (("train", slice(5)), ("test", slice(5, 9))):
         for lang, lines in (("en", ENGLISH), ("fr", FRENCH)):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -80,8 +81,10 @@ def test_average_precision_and_median_match_scikit_learn_with_ties(count):
     np.testing.assert_array_equal(median, np.median(scores[:count], axis=0))
 
 
-@pytest.mark.parametrize(("family", "layers_per_call"), [("llama", 1), ("cohere", 2), ("qwen3", 4)])
-def test_kojima_matches_scikit_learn(tmp_path, monkeypatch, family, layers_per_call):
+@pytest.mark.parametrize(
+    ("family", "layers_per_call", "devices"), [("llama", 1, 2), ("cohere", 2, 1), ("qwen3", 4, 1)]
+)
+def test_kojima_matches_scikit_learn(tmp_path, monkeypatch, family, layers_per_call, devices):
     plan = programs.plan_for(np.dtype("float32"))
     plan = dataclasses.replace(plan, layers_per_call=layers_per_call)
     monkeypatch.setattr(programs, "plan_for", lambda dtype: plan)
@@ -93,7 +96,7 @@ def test_kojima_matches_scikit_learn(tmp_path, monkeypatch, family, layers_per_c
     chosen = [*order[:25], *order[-25:]]
     expected = {names[n]: np.median(means[is_french, n]) for n in chosen}
 
-    model = ld.load_model(tmp_path, dtype="float32")
+    model = ld.load_model(tmp_path, dtype="float32", devices=min(devices, jax.device_count()))
     control = ld.find_control(model, CORPUS, "fr", ld.Recipe("kojima", k=25, alpha=1))
     assert as_dict(control["fr"]) == pytest.approx(expected, abs=1e-4)
     texts = generate_with_fixed_neurons(oracle, expected)

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -151,6 +152,27 @@ def test_settings_are_chosen_on_validation_with_one_budget_and_scored_on_test(ru
         assert {row["source"] for row in rows["test", *method]} == set(ENGLISH[90:95])
     held = {frozenset(row["source"] for row in rows["validation", *method]) for method in tuned}
     assert len(held) == 1 and held.pop() < set(CORPUS["en"])
+
+
+def test_a_listed_grid_sets_the_budget_of_the_other_methods(run):
+    grid = dataclasses.replace(GRID, methods=["paper", "kojima", "lape"], select=True)
+    folder = run(grid, recipe=ld.Recipe(tuning_sentences=1, neuron_sentences=10))
+    tried = collections.Counter(cell.method for cell in folder.cells("validation"))
+    assert tried == {"paper": 4, "kojima": 4, "lape": 4}
+
+
+def test_the_engine_is_given_no_more_at_once_for_a_larger_grid(run, monkeypatch):
+    jobs, complete = [], trials.complete
+
+    def spy(model, requests, decoding, edit, batch_size):
+        jobs.append((len(requests), sum(array.nbytes for array in jax.tree.leaves(edit))))
+        return complete(
+            model, [each._replace(max_new_tokens=1) for each in requests], decoding, edit
+        )
+
+    monkeypatch.setattr(trials, "complete", spy)
+    run(ld.Grid(methods=["paper"], layers=[1, 2, 3], alphas=range(128)))
+    assert jobs == [(128 * 5, jobs[0][1])] * 3
 
 
 def test_test_sentences_in_the_corpus_are_neither_measured_nor_tuned_on(run, tiny, monkeypatch):
