@@ -56,6 +56,8 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
         model=record["runs"][0]["model"]["name"],
         selects=folder.selects,
         prompt=template_text(settings["template"], settings["source_lang"]),
+        named_prompt=any(cell.method == "named" for row in rows for cell in row.cells)
+        and template_text(settings["named_template"], settings["source_lang"]),
         languages={code: language_name(code) for code in codes},
         sizes=record["test_sizes"],
         rows=rows,

@@ -32,7 +32,7 @@ def describe(cell: Cell, alphas: Sequence[float] = ()) -> str:
     alpha = _span(alphas) if alphas else cell.alpha
     named = {"layer": cell.layer, "alpha": alpha, "K": cell.k, "anchor": cell.anchor}
     parts = [f"{name} {value}" for name, value in named.items() if value is not None]
-    return ", ".join(parts + [f"from {cell.sentences} sentences"] * bool(cell.sentences))
+    return ", ".join(parts + [f"from up to {cell.sentences} sentences"] * bool(cell.sentences))
 
 
 def maps(folder: SweepFolder) -> Iterator[Picture]:
@@ -45,6 +45,8 @@ def maps(folder: SweepFolder) -> Iterator[Picture]:
             if len(group) > 1:
                 key = group[0].key._replace(layer=None)
                 caption = f"{method_label(key)} ({describe(key)}). {_basis(group, split)}"
+                if any(point.alpha_rank[0] for point in group) and key.method != "diffmean":
+                    caption += " Alpha follows each layer's scale, so a row gives its range."
                 yield Picture.of(caption, _draw_map(group))
 
 
@@ -221,8 +223,13 @@ def _basis(group: Sequence[Point], split: str) -> str:
 
 def _scale(axes: Axes, positions: Iterable[float], logarithmic: bool) -> None:
     ticks = sorted(positions)
+    places = np.array(ticks, float)
     if logarithmic and ticks[0] > 0 and ticks[-1] > 6 * ticks[0]:
         axes.set_xscale("log")
         axes.minorticks_off()
-    ticks = ticks[:: -(-len(ticks) // 7)]
-    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        places = np.log(places)
+    shown = [0]
+    for index, place in enumerate(places):
+        if place - places[shown[-1]] > np.ptp(places) / 7:  # room for a label
+            shown.append(index)
+    axes.set_xticks([ticks[n] for n in shown], [f"{ticks[n]:g}" for n in shown])

@@ -112,14 +112,13 @@ class Search:
         if held:
             load_identifier(None).label(contest.lang)
         self._runner.encode(contest, held)
-        references = (
-            [each.reference for each in held] if self.recipe.setting == "parallel" else None
-        )
+        sources, references = [each.source for each in held], [each.reference for each in held]
+        padding = [None] * (2 - len(measured))  # the layout that stored digests have
         return [
             *measured,
-            *[None] * (2 - len(measured)),
-            [each.source for each in held],
-            references,
+            *padding,
+            sources,
+            references if self._evidence.sentences.aligned else None,
         ]
 
     def _find(self, code: str) -> LanguageControl:

@@ -57,7 +57,7 @@ class Recipe:
         chat: whether tuning wraps prompts in the model's chat template.
         seed: picks the sentences.
         source_lang: the language of the prompts' sentences, which steering leads away from.
-        site: where in its layer a one-layer method edits: "residual" or "pre_mlp".
+        site: where in its layer "paper" and "random" edit: "residual" or "pre_mlp".
         final_site: where in the last block the final mean is taken; "pre_mlp" if it has that point.
         barred: dimensions that are never chosen; by default those with massive activations.
         pool_first_token: whether statistics include it. Only the neuron methods' do by default.

@@ -77,13 +77,12 @@ class Runner:
 
     def _chunks(self, work: Iterable[Work]) -> Iterator[list[Work]]:
         """As many cells as the edit's tables hold."""
+        depth = self.evidence.model.config.layers
         chunk, rows = list[Work](), dict[Cell, int]()
         for cell, examples in work:
             if not examples:
                 continue
-            needed = (
-                1 if "layer" in METHODS[cell.method].axes else self.evidence.model.config.layers
-            )
+            needed = 1 if "layer" in METHODS[cell.method].axes else depth
             key = cell._replace(alpha=None)
             if len(chunk) == _CELLS_AT_ONCE or sum((rows | {key: needed}).values()) >= MAX_ROWS:
                 yield chunk

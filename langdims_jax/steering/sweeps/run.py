@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -52,7 +53,8 @@ def sweep(
         test: one or more test sets, or a `Task`.
         recipe: the choices that all cells share. The default has the paper's prompt.
     """
-    out, task = Path(out).expanduser(), test if isinstance(test, Task) else Task(test)  # type: ignore[arg-type]
+    task = test if isinstance(test, Task) else Task(test)  # type: ignore[arg-type]
+    out = Path(out).expanduser()
     if out.exists() and not out.is_dir():
         raise InputError(f"The output {out} must be a folder.")
     grid, recipe = grid or Grid(), recipe or Recipe(template="paper")
@@ -86,9 +88,7 @@ class _Sweep:
         sizes = {code: len(examples) for code, examples in plan.test.items()}
         folder.update(test_sizes=folder.record["test_sizes"] | sizes)
         contests = [plan.candidates.cells(each, plan.evidence) for each in plan.candidates.contests]
-        cells = (
-            self._choose(contests) if plan.grid.selects else [c for each in contests for c in each]
-        )
+        cells = self._choose(contests) if plan.grid.selects else list(itertools.chain(*contests))
         self._generate(TEST, [(cell, plan.test[cell.lang]) for cell in cells])
         self._look_through_lens(cells)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from langdims_jax.errors import require_range
 
@@ -33,6 +34,6 @@ class Task:
             listed = [sets] if isinstance(sets, str | os.PathLike) else sets
             object.__setattr__(self, name, tuple(map(os.fspath, filter(None, listed))))
         if self.lid_model:
-            object.__setattr__(self, "lid_model", os.path.expanduser(self.lid_model))  # noqa: PTH111
+            object.__setattr__(self, "lid_model", str(Path(self.lid_model).expanduser()))
         if self.test_sentences is not None:
             require_range("test_sentences", self.test_sentences, 1)
