@@ -7,7 +7,7 @@ from absl import flags
 from langdims_jax.cli import options, recipe_flags
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
-from langdims_jax.steering.grid import Grid
+from langdims_jax.steering.grid import Cell, Grid
 from langdims_jax.steering.recipe import METHODS, Recipe
 from langdims_jax.steering.sweeps.task import Task
 
@@ -109,7 +109,8 @@ def run(values: flags.FlagValues) -> options.Result:
 
 
 def render(result: options.Result) -> str:
-    columns = ("method", "setting", "lang", "layer", "alpha", "k", "seed", "n")
+    used = {key for row in result["results"] for key in row if row[key] is not None}
+    columns = [key for key in (*Cell._fields, "n") if key in used]
     scores = {"acc": "ACC", "bleu": "BLEU", "acc_x_bleu": "A×B", "chrf": "chrF"}
     rows = [
         [
