@@ -109,19 +109,20 @@ def run(values: flags.FlagValues) -> options.Result:
 
 
 def render(result: options.Result) -> str:
+    from langdims_jax.metrics.scores import HEADLINE
+
     used = {key for row in result["results"] for key in row if row[key] is not None}
     columns = [key for key in (*Cell._fields, "n") if key in used]
-    scores = {"acc": "ACC", "bleu": "BLEU", "acc_x_bleu": "A×B", "chrf": "chrF"}
     rows = [
         [
             *("" if row[key] is None else str(row[key]) for key in columns),
-            *(f"{row[key]:.1f}" for key in scores),
+            *(f"{row[key]:.1f}" for key in HEADLINE),
         ]
         for row in result["results"]
     ]
     lines = []
     if 0 < len(rows) <= _SHOWN_ROWS:
-        rows.insert(0, [*columns, *scores.values()])
+        rows.insert(0, [*columns, *HEADLINE.values()])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     return "\n".join(

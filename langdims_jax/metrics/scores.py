@@ -20,7 +20,7 @@ from langdims_jax.metrics.failures import FAILURES, failures
 from langdims_jax.metrics.identification import load_identifier
 
 Counts = Float[np.ndarray, "*sets counts"]
-HEADLINE = ("acc", "bleu", "acc_x_bleu", "chrf")
+HEADLINE = {"acc": "ACC", "bleu": "BLEU", "acc_x_bleu": "A×B", "chrf": "chrF"}  # and their labels
 _TOKENIZERS = {"zh": "zh", "yue": "zh", "ja": "ja-mecab"} | dict.fromkeys(
     ("th", "lo", "km", "my", "bo"), "char"
 )

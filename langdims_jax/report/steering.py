@@ -15,6 +15,7 @@ from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import write_page
 from langdims_jax.report.steering_figures import describe, method_label
 from langdims_jax.steering.grid import Cell
+from langdims_jax.steering.sweeps.analyses import points
 from langdims_jax.steering.sweeps.folder import REPORT, TEST, VALIDATION, SweepFolder
 from langdims_jax.steering.sweeps.results import OVERALL, TableRow, table
 from langdims_jax.steering.templates import template_text
@@ -43,10 +44,11 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
     baseline = papers[0] if papers and is_single and OVERALL in papers[0].scores else None
     rows = [_row(folder, row, baseline) for row in table(folder)]
     codes = [code for code in record["test_sizes"] if any(code in row.scores for row in rows)]
+    found = {split: points(folder, split) for split in (TEST, VALIDATION)}
     with house_style():
         sections = {
-            "Layer and alpha": list(figures.maps(folder)),
-            "Other choices": list(figures.curves(folder)),
+            "Layer and alpha": list(figures.maps(folder, found)),
+            "Other choices": list(figures.curves(folder, found)),
             "The dimensions": list(figures.dimensions(folder)),
             "Logit lens": list(figures.lenses(folder)),
         }

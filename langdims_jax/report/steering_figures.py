@@ -2,23 +2,23 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from langdims_jax.data.languages import language_name
+from langdims_jax.metrics.scores import HEADLINE
 from langdims_jax.report.figures import heat_map
 from langdims_jax.report.lens import draw_lens
 from langdims_jax.report.page import Picture
 from langdims_jax.steering.grid import Cell
 from langdims_jax.steering.lens import Lens
 from langdims_jax.steering.recipe import METHODS, SETTINGS
-from langdims_jax.steering.sweeps.analyses import Point, Rankings, points
+from langdims_jax.steering.sweeps.analyses import Point, Rankings
 from langdims_jax.steering.sweeps.folder import TEST, VALIDATION, SweepFolder
 
-_SCORES = {"acc": "ACC", "bleu": "BLEU", "acc_x_bleu": "A×B", "chrf": "chrF"}
 _AXES = {"k": "K", "anchor": "anchor", "sentences": "sentences", "alpha": "alpha"}
 _MOST_MAPS, _MOST_LINES = 4, 8  # for one method; results.csv has the rest
 
@@ -35,9 +35,9 @@ def describe(cell: Cell, alphas: Sequence[float] = ()) -> str:
     return ", ".join(parts + [f"from up to {cell.sentences} sentences"] * bool(cell.sentences))
 
 
-def maps(folder: SweepFolder) -> Iterator[Picture]:
+def maps(folder: SweepFolder, found: Mapping[str, Sequence[Point]]) -> Iterator[Picture]:
     split = VALIDATION if folder.selects else TEST
-    layered = (point for point in points(folder, split) if point.key.layer is not None)
+    layered = (point for point in found[split] if point.key.layer is not None)
     for method in _group(layered, lambda point: method_label(point.key)):
         for group in _spread(
             _group(method, lambda point: point.key._replace(layer=None)), _MOST_MAPS
@@ -58,7 +58,7 @@ def _draw_map(group: Sequence[Point]) -> Figure:
     size = min(13, columns * (1.2 + 0.42 * len(layers))), rows * (1 + 0.26 * max(len(ranks), 2))
     figure = Figure(figsize=size)
     for axes, (name, title) in zip(
-        figure.subplots(rows, columns, sharey=True).flat, _SCORES.items(), strict=True
+        figure.subplots(rows, columns, sharey=True).flat, HEADLINE.items(), strict=True
     ):
         values = np.full((len(ranks), len(layers)), np.nan)
         for point in group:
@@ -73,9 +73,8 @@ def _draw_map(group: Sequence[Point]) -> Figure:
     return figure
 
 
-def curves(folder: SweepFolder) -> Iterator[Picture]:
+def curves(folder: SweepFolder, found: Mapping[str, Sequence[Point]]) -> Iterator[Picture]:
     """Scores over K, the anchor, the number of sentences, and alpha where it has no map."""
-    found = {split: points(folder, split) for split in (TEST, VALIDATION)}
     for axis, name in _AXES.items():
         split = VALIDATION if folder.selects and axis != "sentences" else TEST
         has_axis = [point for point in found[split] if _position(point, axis) is not None]
@@ -103,7 +102,7 @@ def _line(point: Point, axis: str) -> Hashable:
 
 def _draw_curves(lines: Sequence[Sequence[Point]], axis: str) -> Figure:
     figure = Figure(figsize=(12, 2.6 + 0.2 * -(-len(lines) // 3)))
-    for axes, (name, title) in zip(figure.subplots(1, 4), _SCORES.items(), strict=True):
+    for axes, (name, title) in zip(figure.subplots(1, 4), HEADLINE.items(), strict=True):
         for line in lines:
             x, y = zip(
                 *sorted((_position(point, axis), point.scores[name]) for point in line), strict=True

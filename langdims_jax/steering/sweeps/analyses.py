@@ -9,35 +9,31 @@ from jaxtyping import Float, Int
 from langdims_jax.metrics.scores import headline
 from langdims_jax.steering.dimensions import top_dimensions
 from langdims_jax.steering.grid import Cell
-from langdims_jax.steering.sweeps.folder import TEST, VALIDATION, SweepFolder
-from langdims_jax.steering.sweeps.results import alpha_ranks, in_order, reported_cells
+from langdims_jax.steering.sweeps.folder import VALIDATION, SweepFolder
+from langdims_jax.steering.sweeps.results import AlphaRank, by_setting, in_order, reported_cells
 
 
 class Point(NamedTuple):
     """A setting's scores, pooled over languages and seeds."""
 
     key: Cell  # without language, seed and alpha
-    alpha_rank: tuple[int, float]
+    alpha_rank: AlphaRank
     alphas: list[float]  # which may differ by language and seed
     scores: dict[str, float]
     n: int
 
 
 def points(folder: SweepFolder, split: str) -> list[Point]:
-    """Settings of one method and `sentences` are compared on the same outputs' sentences.
+    """A method's settings are compared on the same sentences.
 
     So they use only the languages and seeds that all of them have, and of the validation sentences
     those that all have seen.
     """
     cells = in_order(folder.cells(VALIDATION)) if split == VALIDATION else reported_cells(folder)
-    ranks = alpha_ranks(folder, cells)
     methods: dict[tuple, dict[tuple, dict[tuple, Cell]]] = {}
-    for cell in cells:
-        key = cell._replace(lang="", seed=None, alpha=None), ranks[cell]
-        if folder.selects and split == TEST:
-            key = key[0].contest, (0, 0.0)
-        settings = methods.setdefault((cell.method, cell.setting), {})
-        settings.setdefault(key, {})[cell.lang, cell.seed] = cell
+    for (key, rank), group in by_setting(folder, cells, split).items():
+        settings = methods.setdefault((key.method, key.setting), {})
+        settings[key, rank] = {(cell.lang, cell.seed): cell for cell in group}
 
     found = []
     for settings in methods.values():

@@ -15,6 +15,7 @@ from langdims_jax.steering.recipe import METHODS, SETTINGS
 from langdims_jax.steering.sweeps.folder import RESULTS, TEST, VALIDATION, SweepFolder
 
 OVERALL = "overall"
+AlphaRank = tuple[int, float]  # (0, a listed alpha) or (1, its rank)
 
 
 class TableRow(NamedTuple):
@@ -67,12 +68,8 @@ def write_results(folder: SweepFolder) -> None:
 def table(folder: SweepFolder, method: str | None = None) -> Iterator[TableRow]:
     """As in the paper, "overall" pools sentences; it is no mean of languages."""
     cells = reported_cells(folder)
-    ranks, rows = alpha_ranks(folder, cells), dict[tuple, list[Cell]]()
-    for cell in cells:
-        key = (cell.contest if folder.selects else cell)._replace(lang="", seed=None, alpha=None)
-        rows.setdefault((key, 0 if folder.selects else ranks[cell]), []).append(cell)
     codes = [code for code in folder.record["test_sizes"] if any(c.lang == code for c in cells)]
-    for (key, _), members in rows.items():
+    for (key, _), members in by_setting(folder, cells, TEST).items():
         if method not in (None, key.method):
             continue
         groups = {code: [cell for cell in members if cell.lang == code] for code in codes}
@@ -82,7 +79,19 @@ def table(folder: SweepFolder, method: str | None = None) -> Iterator[TableRow]:
         yield TableRow(key, members, scores)
 
 
-def alpha_ranks(folder: SweepFolder, cells: Iterable[Cell]) -> dict[Cell, tuple[int, float]]:
+def by_setting(
+    folder: SweepFolder, cells: Sequence[Cell], split: str
+) -> dict[tuple[Cell, AlphaRank], list[Cell]]:
+    """Groups cells over languages and seeds. A method's chosen cells count as one setting."""
+    ranks, are_chosen = _alpha_ranks(folder, cells), folder.selects and split == TEST
+    groups: dict[tuple[Cell, AlphaRank], list[Cell]] = {}
+    for cell in cells:
+        key, rank = (cell.contest, (0, 0.0)) if are_chosen else (cell, ranks[cell])
+        groups.setdefault((key.without("seed", "alpha")._replace(lang=""), rank), []).append(cell)
+    return groups
+
+
+def _alpha_ranks(folder: SweepFolder, cells: Iterable[Cell]) -> dict[Cell, AlphaRank]:
     """What lines alphas up across cells: a listed one's value, or else its rank from the weakest.
 
     Alphas that were not listed follow from measurements, and differ by language, layer and seed.
