@@ -20,6 +20,7 @@ COMMANDS = {
     "score": "Score generations: ACC, BLEU, A×B, chrF and the shares of failures.",
     "sweep": "Run steering methods over a grid of settings, and write a report.",
     "lens": "Show each layer's top token at each position of a prompt.",
+    "embed": "Save each layer's mean vector of every sentence of a corpus.",
 }
 
 

@@ -14,6 +14,7 @@ from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.steering.recipe import POSITIONS
 
 if TYPE_CHECKING:
+    from langdims_jax.runtime.encoder_model import AnyModel
     from langdims_jax.runtime.model import LanguageModel
 
 Result = dict[str, Any]
@@ -35,6 +36,15 @@ def define_model_flags(values: flags.FlagValues, default: str | None = None) -> 
     define(flags.DEFINE_string, "revision", None, "A branch, tag or commit on the Hub.")
     define(flags.DEFINE_string, "dtype", None, "float32 or bfloat16. The default suits the device.")
     define(flags.DEFINE_integer, "devices", 1, "How many devices each layer is split over.")
+
+
+def define_vector_flags(values: flags.FlagValues) -> None:
+    define, text = definer(values), flags.DEFINE_string
+    define(text, "corpus", None, "A folder, a table, sample, flores101 or flores200.")
+    define(text, "split", None, "Which files to read, where there are several. Default: devtest.")
+    define(flags.DEFINE_list, "langs", None, "The languages. By default, all that can be used.")
+    define(flags.DEFINE_integer, "sentences", None, "Use only the first so many sentences.")
+    define(flags.DEFINE_bool, "final_norm", False, "Pass the last layer through the final norm.")
 
 
 def define_decoding_flags(values: flags.FlagValues, usual: Decoding) -> None:
@@ -113,6 +123,12 @@ def open_model(values: flags.FlagValues) -> "LanguageModel":
     from langdims_jax.runtime.model import LanguageModel
 
     return LanguageModel(values.model, values.dtype, values.revision, values.devices)
+
+
+def open_any_model(values: flags.FlagValues) -> "AnyModel":
+    from langdims_jax.runtime import encoder_model
+
+    return encoder_model.open_any_model(values.model, values.dtype, values.revision, values.devices)
 
 
 def as_path(text: str) -> Path:

@@ -3,12 +3,12 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from langdims_jax.data.downloads import locate
 from langdims_jax.data.languages import find_language, language_code, language_name
-from langdims_jax.data.tables import TABLE_SUFFIXES, read_table
+from langdims_jax.data.tables import TABLE_SUFFIXES, Row, read_table
 from langdims_jax.data.text import read_lines
 from langdims_jax.errors import InputError
 
@@ -32,14 +32,65 @@ class Corpus:
     def pairs(self, source: str, target: str) -> list[tuple[str, str]]:
         """The aligned sentences of two languages, where both have text."""
         first, second = codes = language_code(source), language_code(target)
-        if len(self.lines[first]) != len(self.lines[second]):
-            sizes = (f"{self.origins.get(c, c)} has {len(self.lines[c])} lines" for c in codes)
-            raise InputError(
-                f"Parallel files must be of equal length, but {' and '.join(sizes)}. "
-                "If they are not translations, use the monolingual setting."
-            )
+        self._require_aligned(codes, " If they are not translations, use the monolingual setting.")
         aligned = zip(self.lines[first], self.lines[second], strict=True)
         return [(a, b) for a, b in aligned if a.strip() and b.strip()]
+
+    def rows(self, codes: Sequence[str], parallel: bool) -> dict[str, list[int]]:
+        """The indices of each language's sentences.
+
+        In files of one length, a line that is blank in any is left out of all, so that they stay
+        aligned. Other files are refused if they must be `parallel`.
+        """
+        if parallel:
+            self._require_aligned(codes, "")
+        kept = {c: [n for n, line in enumerate(self.lines[c]) if line.strip()] for c in codes}
+        if len({len(self.lines[code]) for code in codes}) > 1:
+            return kept
+        common = sorted(set.intersection(*map(set, kept.values())))
+        if not common:
+            raise InputError("No line of the corpus has text in all of the languages.")
+        return dict.fromkeys(codes, common)
+
+    def _require_aligned(self, codes: Sequence[str], advice: str) -> None:
+        first = codes[0]
+        for code in codes:
+            if len(self.lines[code]) != len(self.lines[first]):
+                sizes = (
+                    f"{self.origins.get(c, c)} has {len(self.lines[c])} lines"
+                    for c in (first, code)
+                )
+                raise InputError(
+                    f"Parallel files must be of equal length, but {' and '.join(sizes)}.{advice}"
+                )
+
+
+def corpus_languages(corpus: str | os.PathLike[str], split: str | None = None) -> list[str]:
+    """The languages of a corpus, as it names them."""
+    path = locate(os.fspath(corpus))
+    if path.is_dir():
+        # "txt" and "dev" are language codes too, so look for files that differ in one part only.
+        sets: dict[Path, list[str]] = {}
+        for file in _text_files(path):
+            for name, rest in _languages_named(file) if not split or _in_split(file, split) else ():
+                sets.setdefault(rest, []).append(name)
+        names = max(sets.values(), key=len, default=[])
+    else:
+        rows = _read_rows(
+            path, lambda cells: len(set(map(find_language, cells)) - {None}), "any language"
+        )
+        has_words = {
+            name for row in rows[:50] for name, text in row.texts.items() if not _is_label(text)
+        }
+        names = [name for name in rows[0].fields if find_language(name) and name in has_words]
+    if not names:
+        raise InputError(f"{path} has no files or columns that are named by language.")
+    return names
+
+
+def _is_label(cell: str) -> bool:
+    """Keeps a column of row numbers, `id` or `no`, from passing as Indonesian or Norwegian."""
+    return cell.isascii() and " " not in cell.strip()
 
 
 def read_corpus(
@@ -53,7 +104,7 @@ def read_corpus(
     """Reads `langs`, and those of `optional` that the corpus has.
 
     Args:
-        corpus: a folder, a table, "sample" or "flores200".
+        corpus: a folder, a table, "sample", "flores101" or "flores200".
         split: which files to take where a language has several, such as "devtest".
         preferred: without a `split`, the first of these that there is.
     """
@@ -81,7 +132,9 @@ def _read_folder(
     for file in _text_files(folder):
         if split and not _in_split(file, split):
             continue
-        for code, rest in _languages_named(file, codes):
+        for name, rest in _languages_named(file):
+            if (code := language_code(name)) not in codes:
+                continue
             if (other := named.setdefault(code, {}).setdefault(rest, file)) != file:
                 raise InputError(f"{folder}: {other} and {file} name one language.")
     # Files that belong together come first, so that train.en is never paired with test.fr.
@@ -96,12 +149,12 @@ def _read_folder(
     )
 
 
-def _languages_named(file: Path, codes: Sequence[str]) -> Iterator[tuple[str, Path]]:
+def _languages_named(file: Path) -> Iterator[tuple[str, Path]]:
     parts = file.name.split(".")
     for part in parts:
         is_pair = "-" in part and set(part.split("-")) & set(parts)  # as in train.en-de.de
-        if (code := find_language(part)) and code in codes and not is_pair:
-            yield code, file.parent / ".".join(other for other in parts if other != part)
+        if find_language(part) and not is_pair:
+            yield part, file.parent / ".".join(other for other in parts if other != part)
 
 
 def _text_files(folder: Path) -> list[Path]:
@@ -128,19 +181,23 @@ def _pick(folder: Path, code: str, files: list[Path], preferred: Sequence[str]) 
     return files[0]
 
 
-def _read_columns(path: Path, codes: Sequence[str]) -> Corpus:
+def _read_rows(path: Path, header_score: Callable[[Sequence[str]], int], wanted: str) -> list[Row]:
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(
             f"{path} is not a table ({', '.join(TABLE_SUFFIXES)}). For text files named by "
             "language, give their folder."
         )
-    rows = read_table(
+    if not (rows := read_table(path, header_score, f"a column for {wanted}")):
+        raise InputError(f"The corpus is empty: {path} has no rows.")
+    return rows
+
+
+def _read_columns(path: Path, codes: Sequence[str]) -> Corpus:
+    rows = _read_rows(
         path,
         lambda cells: len(set(map(find_language, cells)).intersection(codes)),
-        wanted=f"a column for {' or '.join(map(language_name, codes))}",
+        " or ".join(map(language_name, codes)),
     )
-    if not rows:
-        raise InputError(f"The corpus is empty: {path} has no rows.")
     columns: dict[str, str] = {}
     for name in dict.fromkeys(name for row in rows for name in row.fields):
         if not (code := find_language(name)) or code not in codes:

@@ -1,4 +1,4 @@
-"""Causal attention over a pool of key-value slots, one slot a token.
+"""Attention: causal over a pool of key-value slots, one slot a token, or within packed rows.
 
 Tokens of many sequences lie in one flat array, so matrix products see no padding. For attention
 they are regrouped into tiles: runs of one sequence's tokens, each with a table of the slots of that
@@ -82,6 +82,28 @@ def attend(
     blocks = [x.reshape(-1, layout.block, *x.shape[1:]) for x in tiled]
     attended = jax.lax.map(lambda block: _attend_block(pool, layout.chunk, window, *block), blocks)
     return attended.reshape(-1, heads * head_dim)[layout.places], pool
+
+
+def attend_within_rows(
+    queries: Float[Array, "tokens heads head_dim"],
+    seen: KeyValues,
+    sentences: Int[Array, "rows length"],
+    dtype: jnp.dtype,
+) -> Float[Array, "tokens heads*head_dim"]:
+    """Lets each token attend, both ways, to the tokens of its row that are of its sentence."""
+    in_rows = [x.reshape(*sentences.shape, *x.shape[1:]).astype(dtype) for x in (queries, *seen)]
+    visible = sentences[:, None, :, None] == sentences[:, None, None, :]
+    tokens, _, head_dim = queries.shape
+    if jax.default_backend() == "gpu" and dtype == jnp.bfloat16 and head_dim % 8 == 0:
+        fused = jax.nn.dot_product_attention(*in_rows, mask=visible, implementation="cudnn")
+        return fused.reshape(tokens, -1)
+    # On a CPU this takes half the time of the library's version, which keeps the heads inside.
+    queries, keys, values = (x.swapaxes(1, 2) for x in in_rows)
+    scores = contract("rhqd,rhkd->rhqk", queries, keys) / math.sqrt(head_dim)
+    scores = jnp.where(visible, scores, -jnp.inf)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    attended = contract("rhqk,rhkd->rhqd", weights, values) / weights.sum(-1, keepdims=True)
+    return attended.swapaxes(1, 2).reshape(tokens, -1)
 
 
 def _attend_block(

@@ -11,11 +11,11 @@ import ml_dtypes
 from tqdm import tqdm
 
 from langdims_jax.errors import InputError
-from langdims_jax.models.weights import TensorFiles
+from langdims_jax.models.tensors import Tensors, read_pytorch, read_safetensors
 
-_WEIGHTS = "model.safetensors"
-_WEIGHTS_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_pytorch}
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_QUERIES = ("q_proj.weight", "query.weight")
 
 
 class Checkpoint:
@@ -47,14 +47,16 @@ class Checkpoint:
         return frozenset([ids] if isinstance(ids, int) else ids or ())
 
     @functools.cached_property
-    def tensors(self) -> TensorFiles:
-        shards = self.read_json(_WEIGHTS_INDEX).get("weight_map", {}).values()
-        names = sorted(set(shards)) or [_WEIGHTS]
-        if self.revision and not all((self.folder / name).is_file() for name in names):
-            _download(self.name, self.revision, names)
-        if not shards and not (self.folder / _WEIGHTS).is_file():
-            raise InputError(f"The model {self.name} has no {_WEIGHTS}; only safetensors load.")
-        return TensorFiles([self.folder / name for name in names])
+    def tensors(self) -> Tensors:
+        """From safetensors files if the model has them, else from PyTorch's."""
+        for whole, read in _READERS.items():
+            shards = self.read_json(f"{whole}.index.json").get("weight_map", {}).values()
+            names = sorted(set(shards)) or [whole]
+            if self.revision and not all((self.folder / name).is_file() for name in names):
+                _download(self.name, self.revision, names)
+            if shards or (self.folder / whole).is_file():
+                return read([self.folder / name for name in names])
+        raise InputError(f"The model {self.name} has no {' or '.join(_READERS)}.")
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -62,7 +64,7 @@ class Checkpoint:
 
         It covers the first and last query projections, which even LoRA fine-tuning changes.
         """
-        names = [name for name in self.tensors.shapes if name.endswith("q_proj.weight")]
+        names = [name for name in self.tensors.shapes if name.endswith(_QUERIES)]
         names.sort(key=lambda name: (len(name), name))
         digest = hashlib.sha256()
         for name in names[:1] + names[-1:]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langdims_jax.errors import InputError
@@ -120,15 +120,7 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     """Refuses, by name, any architecture or option that the decoder does not implement."""
     family = _family(raw)
     defaults = {**_COMMON_DEFAULTS, **family.defaults}
-    if missing := [key for key in _SIZES if not isinstance(raw.get(key), int)]:
-        raise InputError(f"config.json lacks {', '.join(missing)}.")
-    if refused := [
-        f"{key}={value!r}"
-        for key, value in raw.items()
-        if key not in defaults and key not in _SIZES and not _is_harmless(key, value)
-    ]:
-        raise InputError(f"config.json sets options that are not implemented: {'; '.join(refused)}")
-
+    check_options(raw, _SIZES, lambda key, value: key in defaults or is_harmless(key, value))
     options = {key: raw.get(key, default) for key, default in defaults.items()}
     heads = raw["num_attention_heads"]
     config = DecoderConfig(
@@ -153,6 +145,19 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     return dataclasses.replace(config, **family.traits)  # type: ignore[arg-type]
 
 
+def check_options(
+    raw: Mapping[str, Any], sizes: Sequence[str], is_implemented: Callable[[str, Any], bool]
+) -> None:
+    if missing := [key for key in sizes if not isinstance(raw.get(key), int)]:
+        raise InputError(f"config.json lacks {', '.join(missing)}.")
+    if refused := [
+        f"{key}={value!r}"
+        for key, value in raw.items()
+        if key not in sizes and not is_implemented(key, value)
+    ]:
+        raise InputError(f"config.json sets options that are not implemented: {'; '.join(refused)}")
+
+
 def _family(raw: Mapping[str, Any]) -> _Family:
     model_type, architectures = raw.get("model_type"), raw.get("architectures")
     family = _FAMILIES.get(str(model_type))
@@ -161,12 +166,12 @@ def _family(raw: Mapping[str, Any]) -> _Family:
         name = ", ".join(architectures or ["of this model"])
         raise InputError(
             f"The architecture {name} (model_type {model_type!r}) is not implemented. "
-            f"Supported: {known}."
+            f"Supported: {known}; and for sentence vectors, BERT, XLM-R, M2M100 and NLLB."
         )
     return family
 
 
-def _is_harmless(key: str, value: Any) -> bool:
+def is_harmless(key: str, value: Any) -> bool:
     if key in _FIXED:
         return value == _FIXED[key]
     if key == "layer_types":
@@ -181,6 +186,6 @@ def _parse_rope(options: Mapping[str, Any]) -> Rope:
     if kind not in ("default", "linear", "llama3"):
         raise InputError(f"config.json asks for rope scaling {kind!r}, which is not implemented.")
     fields = {field.name for field in dataclasses.fields(Rope)}
-    if refused := [key for key in given.keys() - fields if not _is_harmless(key, given[key])]:
+    if refused := [key for key in given.keys() - fields if not is_harmless(key, given[key])]:
         raise InputError(f"config.json sets rope options that are not implemented: {refused}")
     return Rope(theta, kind, **{key: given[key] for key in given.keys() & fields})

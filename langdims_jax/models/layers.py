@@ -32,7 +32,7 @@ def project(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "tokens outputs"]:
     """x @ weight.T, accumulated in float32."""
-    if jax.default_backend() == "cpu" and weight.dtype == jnp.float32:
+    if jax.default_backend() == "cpu" and weight.dtype == jnp.float32 and len(x) <= 256:
         # XLA repacks the right operand on every call, so the weights go on the left: up to twice
         # as fast below 64 tokens. The barriers keep the compiler from swapping them back.
         barrier = jax.lax.optimization_barrier
@@ -69,16 +69,20 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMSNorm, or with `centred` a LayerNorm without bias."""
+    """RMSNorm, or with `centred` a LayerNorm."""
 
-    def __init__(self, name: str, size: int, eps: float, centred: bool = False) -> None:
+    def __init__(
+        self, name: str, size: int, eps: float, centred: bool = False, bias: bool = False
+    ) -> None:
         self.eps, self.centred = eps, centred
         self.scale = parameter({f"{name}.weight": (size,)})
+        self.bias = parameter({f"{name}.bias": (size,)}) if bias else None
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         if self.centred:
             x -= x.mean(-1, keepdims=True)
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale[...]
+        x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale[...]
+        return x if self.bias is None else x + self.bias[...]
 
 
 Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]

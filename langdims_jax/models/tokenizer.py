@@ -15,9 +15,11 @@ from typing import Any
 import tokenizers
 
 from langdims_jax.errors import InputError
+from langdims_jax.models.sentences import Sentences
 from langdims_jax.storage import cache_folder, write_atomically
 
-_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "config.json")
+_FILES = ("tokenizer*", "vocab.*", "*.model", "merges.txt", "*_tokens*.json", "config.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 
 _BROKEN = "\ufffd"
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
@@ -28,8 +30,8 @@ _BYTES = {chr(256 + _UNPRINTABLE.index(n) if n in _UNPRINTABLE else n): n for n 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        files = sorted(path for name in _FILES for path in folder.glob(name) if path.is_file())
-        if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {path.name for path in files}:
+        files = sorted({path for name in _FILES for path in folder.glob(name) if path.is_file()})
+        if not any(path.match(name) for path in files for name in _VOCABULARIES):
             raise InputError(f"The model in {folder} has no tokenizer.json.")
         digest = hashlib.sha256(importlib.metadata.version("transformers").encode())
         for path in files:
@@ -43,12 +45,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _reference(self) -> Any:
-        from transformers import AutoTokenizer
-
-        try:
-            return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
-        except (OSError, ValueError, ImportError) as error:
-            raise InputError(f"The tokenizer in {self._folder} does not load: {error}") from error
+        return load_reference(self._folder)
 
     def encode(self, texts: Sequence[str], chat: bool = False) -> list[list[int]]:
         """With `chat`, each text is a user's turn, and only the template adds special tokens."""
@@ -56,6 +53,21 @@ class Tokenizer:
             texts = [self._as_chat(text) for text in texts]
         encodings = self._pipeline.encode_batch_fast(list(texts), add_special_tokens=not chat)
         return [_without_second_bos(encoding) for encoding in encodings]
+
+    def encode_sentences(self, texts: Sequence[str], lang: str | None = None) -> Sentences:
+        encodings = self._pipeline.encode_batch_fast(list(texts))
+        return Sentences.join(
+            [each.ids for each in encodings],
+            [each.special_tokens_mask for each in encodings],
+            self._unknown,
+        )
+
+    @functools.cached_property
+    def _unknown(self) -> int | None:
+        """The special token that a hieroglyph becomes, in a vocabulary that cannot spell it."""
+        added = self._pipeline.get_added_tokens_decoder()
+        ids = self._pipeline.encode("\U00013000", add_special_tokens=False).ids
+        return ids[-1] if ids and ids[-1] in added else None
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return self._pipeline.decode(tokens, skip_special_tokens=not keep_special)
@@ -82,6 +94,15 @@ class Tokenizer:
         return self._reference.apply_chat_template(
             [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
         )
+
+
+def load_reference(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"The tokenizer in {folder} does not load: {error}") from error
 
 
 def _without_second_bos(encoding: tokenizers.Encoding) -> list[int]:

@@ -7,24 +7,17 @@ import concurrent.futures
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import jax
-import ml_dtypes
 import numpy as np
-import safetensors
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from langdims_jax.errors import InputError
+from langdims_jax.models.tensors import Tensors
 
 MODEL_AXIS = "model"
 _ALIGNMENT = 64
-_DTYPES: dict[str, np.dtype] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
 Tree = TypeVar("Tree")
 
 
@@ -39,43 +32,18 @@ class Weight:
     sharded_axis: int | None = None
 
 
-class TensorFiles:
-    """The tensors of a checkpoint's safetensors files.
-
-    They are mapped, since the library's own reader copies them under the interpreter lock and makes
-    loading four times slower. A mapping ends with its array, so memory holds the weights once.
-    """
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, np.dtype, int]] = {}
-        for path in paths:
-            try:
-                with safetensors.safe_open(path, "np") as file:
-                    tensors = {name: file.get_slice(name) for name in file.offset_keys()}
-            except (OSError, safetensors.SafetensorError) as error:
-                raise InputError(f"{path} is missing or damaged: {error}") from error
-            # The library has checked that the tensors fill the end of the file without gaps.
-            offset = path.stat().st_size
-            for name, tensor in reversed(tensors.items()):
-                if (dtype := _DTYPES.get(tensor.get_dtype())) is None:
-                    raise InputError(f"{path}: {name} has the quantised type {tensor.get_dtype()}.")
-                self.shapes[name] = tuple(tensor.get_shape())
-                offset -= math.prod(self.shapes[name]) * dtype.itemsize
-                self._places[name] = (path, dtype, offset)
-
-    def read(self, name: str) -> np.ndarray:
-        path, dtype, offset = self._places[name]
-        return np.asarray(np.memmap(path, dtype, "r", offset, self.shapes[name]))
+def count_parameters(blueprint: object) -> int:
+    weights = jax.tree.leaves(blueprint)
+    return sum(math.prod(shape) for weight in weights for shape in weight.shapes.values())
 
 
-def fill(blueprint: Tree, files: TensorFiles, dtype: np.dtype, mesh: Mesh) -> Tree:
+def fill(blueprint: Tree, tensors: Tensors, dtype: np.dtype, mesh: Mesh) -> Tree:
     """Replaces each `Weight` in `blueprint` with its array, placed on `mesh`."""
     weights, structure = jax.tree.flatten(blueprint)
-    _check_tensors(weights, files)
+    _check_tensors(weights, tensors)
 
     def load(weight: Weight) -> jax.Array:
-        parts = [files.read(name) for name in weight.shapes]
+        parts = [tensors.read(name) for name in weight.shapes]
         array = _stack(parts, mesh.shape[MODEL_AXIS], dtype)
         spec = [MODEL_AXIS if axis == weight.sharded_axis else None for axis in range(array.ndim)]
         return jax.device_put(array, NamedSharding(mesh, PartitionSpec(*spec))).block_until_ready()
@@ -95,10 +63,10 @@ def _stack(parts: Sequence[np.ndarray], shards: int, dtype: np.dtype) -> np.ndar
     return stacked.reshape(-1, *parts[0].shape[1:])
 
 
-def _check_tensors(weights: Sequence[Weight], files: TensorFiles) -> None:
+def _check_tensors(weights: Sequence[Weight], tensors: Tensors) -> None:
     expected = {name: shape for weight in weights for name, shape in weight.shapes.items()}
     # Older checkpoints store the rotary frequencies, which follow from the config.
-    found = {name: shape for name, shape in files.shapes.items() if not name.endswith("inv_freq")}
+    found = {name: shape for name, shape in tensors.shapes.items() if not name.endswith("inv_freq")}
     faults = [
         f"{name}: expected {expected.get(name, 'none')}, found {found.get(name, 'none')}"
         for name in sorted(expected.keys() | found.keys())

@@ -3,23 +3,77 @@
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from langdims_jax.errors import InputError
 from langdims_jax.models.checkpoint import Checkpoint
-from langdims_jax.models.config import parse_config
+from langdims_jax.models.config import DecoderConfig, parse_config
 from langdims_jax.models.decoder import HEAD, Decoder
+from langdims_jax.models.encoder_config import EncoderConfig
 from langdims_jax.models.tokenizer import Tokenizer
-from langdims_jax.models.weights import fill
+from langdims_jax.models.weights import count_parameters, fill
 from langdims_jax.runtime import devices as hardware
 from langdims_jax.runtime.programs import Programs
 
 
-class LanguageModel:
-    """Reads the weights on first use, so that bad input is refused before that wait."""
+class Model:
+    """What decoders and encoders share. Weights are read on first use, so that bad input is
+    refused before that wait."""
+
+    config: DecoderConfig | EncoderConfig
+    longest_input: int
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        blueprint: object,
+        split_sizes: Mapping[str, int],
+        dtype: str | None,
+        devices: int,
+    ) -> None:
+        self.checkpoint, self.mesh = checkpoint, hardware.make_mesh(devices)
+        self.everywhere = NamedSharding(self.mesh, PartitionSpec())
+        if math.gcd(*split_sizes.values()) % devices:
+            sizes = ", ".join(f"{size} {name}" for name, size in split_sizes.items())
+            raise InputError(f"{devices} devices do not divide this model's {sizes}.")
+        self.parameters = count_parameters(blueprint)
+        self.dtype: jnp.dtype = hardware.choose_dtype(dtype, self.parameters)
+
+    def _require_room(self) -> None:
+        needed, free = self.parameters * self.dtype.itemsize, hardware.free_bytes(self.mesh)
+        if needed > free:
+            raise InputError(
+                f"The weights take {needed / 1e9:.1f} GB in {self.dtype}, but {free / 1e9:.1f} GB "
+                "are free. Use bfloat16, more devices or a smaller model."
+            )
+
+    def require_readable(self, tokens: Sequence[int], label: str) -> None:
+        if not len(tokens):
+            raise InputError(f"{label} is empty.")
+        if len(tokens) > self.longest_input:
+            raise InputError(
+                f"{label} is too long: it has {len(tokens)} tokens, and the model's context "
+                f"takes {self.longest_input}."
+            )
+        if min(tokens) < 0 or max(tokens) >= self.config.vocab_size:
+            raise InputError(f"{label} has a token outside the model's vocabulary.")
+
+    def describe(self) -> dict[str, str | None]:
+        return {
+            "name": self.checkpoint.name,
+            "revision": self.checkpoint.revision,
+            "fingerprint": self.checkpoint.fingerprint,
+            "dtype": self.dtype.name,
+        }
+
+
+class LanguageModel(Model):
+    """A decoder."""
+
+    config: DecoderConfig
 
     def __init__(
         self,
@@ -28,27 +82,21 @@ class LanguageModel:
         revision: str | None = None,
         devices: int = 1,
     ) -> None:
-        self.checkpoint = Checkpoint(name, revision)
-        self.config = config = parse_config(self.checkpoint.read_json("config.json"))
-        self.mesh = hardware.make_mesh(devices)
-        if math.gcd(config.kv_heads, config.width, config.mlp_width) % devices:
-            raise InputError(
-                f"{devices} devices do not divide this model's {config.kv_heads} key-value heads, "
-                f"width {config.width} and MLP width {config.mlp_width}."
-            )
-        weights = jax.tree.leaves(Decoder(config, has_head=not config.tied_embeddings))
-        self.parameters = sum(math.prod(shape) for w in weights for shape in w.shapes.values())
-        self.dtype: jnp.dtype = hardware.choose_dtype(dtype, self.parameters)
-        self.tokenizer = Tokenizer(self.checkpoint.folder)
+        checkpoint = Checkpoint(name, revision)
+        self.config = config = parse_config(checkpoint.read_json("config.json"))
+        sizes = {
+            "key-value heads": config.kv_heads,
+            "dimensions": config.width,
+            "MLP units": config.mlp_width,
+        }
+        blueprint = Decoder(config, has_head=not config.tied_embeddings)
+        super().__init__(checkpoint, blueprint, sizes, dtype, devices)
+        self.tokenizer = Tokenizer(checkpoint.folder)
+        self.longest_input = config.context - 1  # with room for an output token
 
     @functools.cached_property
     def decoder(self) -> Decoder:
-        needed, free = self.parameters * self.dtype.itemsize, hardware.free_bytes(self.mesh)
-        if needed > free:
-            raise InputError(
-                f"The weights take {needed / 1e9:.1f} GB in {self.dtype}, but {free / 1e9:.1f} GB "
-                "are free. Use bfloat16, more devices or a smaller model."
-            )
+        self._require_room()
         tensors = self.checkpoint.tensors
         has_head = HEAD in tensors.shapes or not self.config.tied_embeddings
         return fill(Decoder(self.config, has_head, self.mesh.size), tensors, self.dtype, self.mesh)
@@ -68,24 +116,8 @@ class LanguageModel:
             self.require_readable(tokens, f"{place}: the text {text[:30]!r}")
         return encoded
 
-    def require_readable(self, tokens: Sequence[int], label: str) -> None:
-        if not len(tokens):
-            raise InputError(f"{label} is empty.")
-        if len(tokens) >= self.config.context:
-            raise InputError(
-                f"{label} is too long: it has {len(tokens)} tokens, and the model's context "
-                f"holds {self.config.context} with the output."
-            )
-        if min(tokens) < 0 or max(tokens) >= self.config.vocab_size:
-            raise InputError(f"{label} has a token outside the model's vocabulary.")
-
-    def describe(self) -> dict[str, str | None]:
-        return {
-            "name": self.checkpoint.name,
-            "revision": self.checkpoint.revision,
-            "fingerprint": self.checkpoint.fingerprint,
-            "dtype": self.dtype.name,
-        }
+    def tokens_of(self, text: str, lang: str | None) -> Sequence[int]:
+        return self.tokenizer.encode([text])[0]
 
 
 def load_model(
@@ -98,7 +130,7 @@ def load_model(
     """Loads a decoder by Hub id or from a folder.
 
     Args:
-        name: a Hub id, or a folder with config.json, safetensors weights and a tokenizer.
+        name: a Hub id, or a folder with config.json, weights and a tokenizer.
         dtype: "float32" or "bfloat16". The default suits the device.
         revision: a branch, tag or commit on the Hub.
         devices: how many devices each layer is split over.

@@ -21,7 +21,7 @@ from langdims_jax.models.decoder import Block, Decoder, Vocabulary
 from langdims_jax.models.layers import Rotation, rotation
 from langdims_jax.models.sites import Hidden, Intervention, Site, Units
 from langdims_jax.models.weights import MODEL_AXIS
-from langdims_jax.runtime.devices import free_bytes, plan_for, round_up
+from langdims_jax.runtime.devices import Plan, free_bytes, plan_for, round_up
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.steps import ON_DEVICE, Step
 
@@ -61,16 +61,14 @@ class Programs:
         self._by_head = NamedSharding(mesh, PartitionSpec(None, MODEL_AXIS, None))
         self._spare: Pool | None = None
 
-        layers = self.config.layers
-        self.span = max(n for n in range(1, self.plan.layers_per_call + 1) if layers % n == 0)
-        starts, blocks = range(0, layers, self.span), list(decoder.blocks)
-        stages = [blocks[start : start + self.span] for start in starts]
+        stages = into_stages(list(decoder.blocks), self.plan)
+        self.span = len(stages[0])
         self._stages = [jax.tree.leaves(stage) for stage in stages]
-        self._layers_below = self.put([np.int32(start) for start in (*starts, layers)])
+        self._layers_below = self.put([np.int32(n * self.span) for n in range(len(stages) + 1)])
         self._vocabulary = jax.tree.leaves(decoder.vocabulary)
 
         same, by_head = self._everywhere, self._by_head
-        jit = functools.partial(_compile, compiler_options=self.plan.compiler_options)
+        jit = functools.partial(compile_module, compiler_options=self.plan.compiler_options)
         self._embed = jit(_embed, decoder.vocabulary, same, donate_argnums=1)
         self._sample = jit(_sample, decoder.vocabulary, same, donate_argnums=1)
         self._logits = jit(Vocabulary.logits, decoder.vocabulary, same)
@@ -163,7 +161,13 @@ class Programs:
         self._spare = pool
 
 
-def _compile(function: Callable, module: Any, out_shardings: Any, **options: Any) -> Callable:
+def into_stages(blocks: list[Any], plan: Plan) -> list[list[Any]]:
+    """Equal runs of blocks, so that one program serves them all."""
+    span = max(n for n in range(1, plan.layers_per_call + 1) if len(blocks) % n == 0)
+    return [blocks[start : start + span] for start in range(0, len(blocks), span)]
+
+
+def compile_module(function: Callable, module: Any, out_shardings: Any, **options: Any) -> Callable:
     """Jits a function of a module as one of its bare arrays, which are far quicker to pass."""
     structure = jax.tree.structure(module)
 

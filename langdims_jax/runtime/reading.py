@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from langdims_jax.models.sentences import Sentences
 from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Intervention, Site
+from langdims_jax.runtime.encoder_model import AnyModel, EncoderModel
 from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.packing import PADDING, pack_rows
 from langdims_jax.runtime.programs import Pool, States
 from langdims_jax.runtime.steps import Step, Track, prefill_steps
 
-PADDING = -1
 Owners = Int[np.ndarray, " tokens"]
 
 
@@ -20,7 +22,7 @@ class Reading(NamedTuple):
     """One step's states, and the sequence and position that each row of them belongs to."""
 
     states: States
-    owners: Owners  # PADDING past the last token
+    owners: Owners  # PADDING where there is no token
     positions: Int[np.ndarray, " tokens"]
 
 
@@ -43,6 +45,16 @@ def read(
             states |= seen
         yield Reading(states, owners, np.asarray(step.layout.positions))
     programs.return_pool(pool)
+
+
+def read_sentences(model: AnyModel, sentences: Sentences) -> Iterator[Reading]:
+    """As `read`, unedited, for an encoder too."""
+    if not isinstance(model, EncoderModel):
+        yield from read(model, [tokens.tolist() for tokens in sentences.split()])
+        return
+    for rows in pack_rows(sentences, model.plan.encoder_tokens):
+        states = {(Site.RESIDUAL, layer): x for layer, x in enumerate(model.forward(rows))}
+        yield Reading(states, rows.owners.ravel(), rows.positions.ravel())
 
 
 def read_by_stage(
@@ -100,13 +112,16 @@ def _lay_out(
 
 
 def hidden_states(
-    model: LanguageModel, text: str | Sequence[int]
+    model: AnyModel, text: str | Sequence[int], lang: str | None = None
 ) -> Float[np.ndarray, "layers+1 tokens width"]:
-    """The residual stream of a text or its token ids, from layer 0 on. None is normalised."""
+    """The residual stream of a text or its token ids, from layer 0 on.
+
+    None has passed the model's final norm. M2M100 and NLLB need the text's `lang`.
+    """
     layers = range(model.config.layers + 1)
     steps = [
         np.stack([step.states[Site.RESIDUAL, layer] for layer in layers])[:, step.owners != PADDING]
-        for step in _read_one(model, text)
+        for step in _read_one(model, text, lang)
     ]
     return np.concatenate(steps, axis=1)
 
@@ -121,7 +136,9 @@ def logits(model: LanguageModel, text: str | Sequence[int]) -> Float[np.ndarray,
     return np.concatenate(steps)
 
 
-def _read_one(model: LanguageModel, text: str | Sequence[int]) -> Iterator[Reading]:
-    tokens = model.tokenizer.encode([text])[0] if isinstance(text, str) else text
+def _read_one(
+    model: AnyModel, text: str | Sequence[int], lang: str | None = None
+) -> Iterator[Reading]:
+    tokens = model.tokens_of(text, lang) if isinstance(text, str) else text
     model.require_readable(tokens, "The text")
-    return read(model, [tokens])
+    return read_sentences(model, Sentences.join([tokens], [[0] * len(tokens)], unknown=None))

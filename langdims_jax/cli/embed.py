@@ -1,0 +1,36 @@
+"""`langdims embed`."""
+
+from absl import flags
+
+from langdims_jax.cli import options
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_model_flags(values)
+    options.define_vector_flags(values)
+    options.definer(values)(flags.DEFINE_string, "out", None, "A folder for <lang>.npy.")
+
+
+def run(values: flags.FlagValues) -> options.Result:
+    options.require(values, "model", "corpus", "out")
+
+    from langdims_jax.typology.vectors import embed_corpus, open_vectors
+
+    paths = embed_corpus(
+        options.open_any_model(values),
+        values.corpus,
+        values.out,
+        values.langs,
+        split=values.split,
+        sentences=values.sentences,
+        final_norm=values.final_norm,
+        about={"flags": values.flag_values_dict()},
+    )
+    return {
+        "files": {lang: str(path) for lang, path in paths.items()},
+        "shapes": {lang: open_vectors(path).shape for lang, path in paths.items()},
+    }
+
+
+def render(result: options.Result) -> str:
+    return "\n".join(f"{path}  {result['shapes'][lang]}" for lang, path in result["files"].items())

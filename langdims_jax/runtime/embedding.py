@@ -1,0 +1,101 @@
+"""Sentence vectors: each layer's mean over a sentence's tokens, without the special ones."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from langdims_jax.errors import InputError
+from langdims_jax.models.language_tags import MissingLanguage
+from langdims_jax.models.layers import Norm
+from langdims_jax.models.sentences import Sentences
+from langdims_jax.models.sites import Hidden, Site
+from langdims_jax.runtime.encoder_model import AnyModel, EncoderModel
+from langdims_jax.runtime.packing import PADDING
+from langdims_jax.runtime.reading import read_sentences
+
+# Sentences whose sums are on the device at once. Being fixed, it is compiled for only once.
+BATCH = 1024
+# In FLORES, mBERT lacks at most 2% of the tokens of a language that it knows, and 17% or more
+# where it lacks letters.
+_MOST_UNKNOWN = 0.1
+Totals = Float[Array, "layers+1 batch width"]
+
+
+def embed(
+    model: AnyModel, sentences: Sequence[str], lang: str | None = None, *, final_norm: bool = False
+) -> Float[np.ndarray, "layers+1 sentences width"]:
+    """Each sentence's mean vector at every layer, in float32.
+
+    Args:
+        lang: the sentences' language, which M2M100 and NLLB need for their tag.
+        final_norm: pass the last layer through the model's final norm first, if it has one.
+    """
+    if isinstance(sentences, str) or not len(sentences):
+        raise InputError("Give a list of one or more sentences.")
+    batches = tokenise(model, sentences, lang)
+    return np.concatenate([finish(batch, launch(model, batch, final_norm)) for batch in batches], 1)
+
+
+def tokenise(
+    model: AnyModel, texts: Sequence[str], lang: str | None, places: Sequence[str] | None = None
+) -> list[Sentences]:
+    """Batches of tokens. Refuses what the model cannot read; `places` label the texts."""
+    firsts = range(0, len(texts), BATCH)
+    batches = [model.tokenizer.encode_sentences(texts[n : n + BATCH], lang) for n in firsts]
+    unknown = sum(batch.unknown for batch in batches)
+    total = sum(int(batch.is_text.sum()) for batch in batches)
+    if unknown > _MOST_UNKNOWN * total + 3:  # a few may stand in one short text
+        raise MissingLanguage(
+            f"The model cannot read {lang or 'this text'}: "
+            f"{unknown / total:.0%} of its tokens are unknown."
+        )
+    for first, batch in zip(firsts, batches, strict=True):
+        # Only the suspects are looked at one by one.
+        suspect = (batch.lengths > model.longest_input) | (batch.text_lengths == 0)
+        suspect |= batch.tokens.max(initial=0) >= model.config.vocab_size
+        for row in np.flatnonzero(suspect):
+            place = places[first + row] if places else f"Sentence {first + row + 1}"
+            tokens = batch.split()[row].tolist() if batch.text_lengths[row] else []
+            model.require_readable(tokens, f"{place}: the text {texts[first + row][:30]!r}")
+    return batches
+
+
+def launch(model: AnyModel, batch: Sentences, final_norm: bool) -> Totals:
+    """Starts the work for a batch. On an accelerator it returns before that is done."""
+    config, starts, counts = model.config, batch.starts, batch.text_lengths
+    norm = None
+    if final_norm:
+        norm = (model.encoder if isinstance(model, EncoderModel) else model.decoder.vocabulary).norm
+    totals = jnp.zeros((config.layers + 1, BATCH, config.width), device=model.everywhere)
+    for states, owners, positions in read_sentences(model, batch):
+        pooled = (owners != PADDING) & batch.is_text[starts[owners] + positions * (owners >= 0)]
+        layers = [states[Site.RESIDUAL, layer] for layer in range(config.layers + 1)]
+        shares = (1 / counts[owners]).astype(np.float32)
+        totals = _add(totals, layers, np.where(pooled, owners, BATCH), shares, norm)
+    return totals
+
+
+def finish(batch: Sentences, totals: Totals) -> Float[np.ndarray, "layers+1 sentences width"]:
+    vectors = np.asarray(totals)[:, : len(batch.lengths)]
+    if not np.isfinite(vectors[-1]).all():  # the residual stream carries a NaN to the last layer
+        raise InputError("The model's states hold NaN or infinity; its weights may be damaged.")
+    return vectors
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add(
+    totals: Totals,
+    layers: list[Hidden],
+    owners: Int[Array, " tokens"],
+    shares: Float[Array, " tokens"],
+    norm: Norm | None,
+) -> Totals:
+    if norm is not None:
+        layers[-1] = norm(layers[-1])
+    for index, states in enumerate(layers):
+        totals = totals.at[index, owners].add(states * shares[:, None], mode="drop")
+    return totals

@@ -1,0 +1,122 @@
+"""An encoder's checkpoint, tokenizer, weights and compiled programs."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+
+import jax
+from jaxtyping import Array, Int
+
+from langdims_jax.errors import InputError
+from langdims_jax.models.checkpoint import Checkpoint
+from langdims_jax.models.encoder import Embeddings, Encoder, EncoderBlock
+from langdims_jax.models.encoder_config import (
+    ENCODER_FAMILIES,
+    EncoderConfig,
+    encoder_tensor_name,
+    parse_encoder_config,
+)
+from langdims_jax.models.language_tags import TaggedTokenizer
+from langdims_jax.models.sites import Hidden
+from langdims_jax.models.tokenizer import Tokenizer
+from langdims_jax.models.weights import fill
+from langdims_jax.runtime import devices as hardware
+from langdims_jax.runtime.model import LanguageModel, Model
+from langdims_jax.runtime.packing import Rows
+from langdims_jax.runtime.programs import compile_module, into_stages
+
+
+class EncoderModel(Model):
+    """BERT, XLM-R, or the encoder of M2M100 or NLLB."""
+
+    config: EncoderConfig
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        dtype: str | None = None,
+        revision: str | None = None,
+        devices: int = 1,
+    ) -> None:
+        checkpoint = Checkpoint(name, revision)
+        if not _is_encoder(checkpoint):
+            raise InputError(f"{checkpoint.name} is not one of {', '.join(ENCODER_FAMILIES)}.")
+        self.config = config = parse_encoder_config(checkpoint.read_json("config.json"))
+        sizes = {"heads": config.heads, "MLP units": config.mlp_width}
+        super().__init__(checkpoint, Encoder(config), sizes, dtype, devices)
+        self.plan, self.longest_input = hardware.plan_for(self.dtype), config.context
+        self.tokenizer: Tokenizer | TaggedTokenizer = (
+            TaggedTokenizer if config.translates else Tokenizer
+        )(checkpoint.folder)
+
+    def tokens_of(self, text: str, lang: str | None) -> Sequence[int]:
+        return self.tokenizer.encode_sentences([text], lang).tokens.tolist()
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        self._require_room()
+        tensors = self.checkpoint.tensors.renamed(encoder_tensor_name)
+        return fill(Encoder(self.config, self.mesh.size), tensors, self.dtype, self.mesh)
+
+    @functools.cached_property
+    def forward(self) -> Callable[[Rows], list[Hidden]]:
+        """From a step of packed rows to its states at every layer."""
+        hardware.enable_compilation_cache()
+        jit = functools.partial(compile_module, compiler_options=self.plan.compiler_options)
+        stages = into_stages(list(self.encoder.blocks), self.plan)
+        embed = jit(_embed, self.encoder.embeddings, self.everywhere)
+        run_stage = jit(_stage, stages[0], self.everywhere)
+        tables, *weights = map(jax.tree.leaves, (self.encoder.embeddings, *stages))
+
+        def forward(rows: Rows) -> list[Hidden]:
+            owners = jax.device_put(rows.owners, self.everywhere)
+            states = [embed(tables, rows.tokens.ravel(), rows.positions.ravel())]
+            for stage in weights:
+                states += run_stage(stage, states[-1], owners)
+            return states
+
+        return forward
+
+
+def _embed(
+    embeddings: Embeddings, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"]
+) -> Hidden:
+    return embeddings(tokens, positions)
+
+
+def _stage(
+    blocks: list[EncoderBlock], hidden: Hidden, owners: Int[Array, "rows length"]
+) -> list[Hidden]:
+    return [hidden := block(hidden, owners) for block in blocks]
+
+
+def _is_encoder(checkpoint: Checkpoint) -> bool:
+    return checkpoint.read_json("config.json").get("model_type") in ENCODER_FAMILIES
+
+
+AnyModel = EncoderModel | LanguageModel
+
+
+def open_any_model(
+    name: str | os.PathLike[str],
+    dtype: str | None = None,
+    revision: str | None = None,
+    devices: int = 1,
+) -> AnyModel:
+    """An encoder or a decoder, as the checkpoint says. The weights are not read yet."""
+    checkpoint = Checkpoint(name, revision)
+    kind = EncoderModel if _is_encoder(checkpoint) else LanguageModel
+    return kind(name, dtype, checkpoint.revision, devices)
+
+
+def load_encoder(
+    name: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    revision: str | None = None,
+    devices: int = 1,
+) -> EncoderModel:
+    """Loads BERT, XLM-R, or the encoder of M2M100 or NLLB. The arguments are `load_model`'s."""
+    model = EncoderModel(name, dtype, revision, devices)
+    _ = model.forward
+    return model

@@ -1,0 +1,1 @@
+"""How typological features show in sentence vectors (Hirano, Kamigaito and Watanabe)."""

@@ -1,0 +1,203 @@
+"""A folder of sentence vectors: `<lang>.npy`, and beside it the record of how it was made."""
+
+import collections
+import concurrent.futures
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from tqdm import tqdm
+
+from langdims_jax.data.corpus import Corpus, corpus_languages, read_corpus
+from langdims_jax.data.languages import find_language, language_code
+from langdims_jax.errors import InputError, require_range
+from langdims_jax.models.language_tags import MissingLanguage
+from langdims_jax.models.sentences import Sentences
+from langdims_jax.runtime import embedding
+from langdims_jax.runtime.encoder_model import AnyModel
+from langdims_jax.runtime.outputs import Fields, claim, digest, exclusive, versions
+from langdims_jax.storage import open_atomically
+
+PREFERRED_SPLITS = ("devtest", "test", "dev")
+_WRITERS = 4
+_log = logging.getLogger(__name__)
+
+
+class Text(NamedTuple):
+    """One language's sentences."""
+
+    name: str  # as the user or the corpus writes it
+    sentences: list[str]
+    origin: str
+    lines: list[int]  # where each stands in the origin, from 1
+
+
+def read_texts(
+    corpus: str | os.PathLike[str] | Corpus,
+    langs: Iterable[str] | None,
+    split: str | None = None,
+    parallel: bool = False,
+    limit: int | None = None,
+) -> list[Text]:
+    """The first `limit` sentences of `langs`, or of every language in the corpus."""
+    if limit is not None:
+        require_range("sentences", limit, 1)
+    if langs is None:
+        langs = corpus.lines if isinstance(corpus, Corpus) else corpus_languages(corpus, split)
+    names = [langs] if isinstance(langs, str) else [name.strip() for name in langs]
+    named: dict[str, str] = {}
+    for name in names:
+        if (other := named.setdefault(language_code(name), name)) != name:
+            raise InputError(f"{other} and {name} name one language; choose the languages to use.")
+    if not named:
+        raise InputError("Give at least one language.")
+    if not isinstance(corpus, Corpus):
+        corpus = read_corpus(corpus, named, split=split, preferred=PREFERRED_SPLITS)
+    if missing := [name for code, name in named.items() if not corpus.has(code)]:
+        raise InputError(f"The corpus has no {', '.join(missing)}.")
+    rows = corpus.rows(list(named), parallel)
+    if blank := max(len(corpus.lines[code]) - len(rows[code]) for code in named):
+        _log.info("Left out %d lines that are blank in some language.", blank)
+    return [
+        Text(
+            name,
+            [corpus.lines[code][row] for row in rows[code][:limit]],
+            corpus.origins.get(code, name),
+            [row + 1 for row in rows[code][:limit]],
+        )
+        for code, name in named.items()
+    ]
+
+
+class VectorFolder:
+    """Makes the vectors that a folder lacks, and refuses a folder that holds other ones."""
+
+    def __init__(
+        self, folder: Path, model: AnyModel, final_norm: bool = False, about: Fields | None = None
+    ) -> None:
+        self._folder, self._model, self._final_norm = folder, model, final_norm
+        self._about = {"model": model.describe(), **(about or {}), "versions": versions()}
+        self._waiting: dict[Path, tuple[Text, list[Sentences]]] = {}
+        self.paths: dict[str, Path] = {}
+
+    def request(self, texts: Sequence[Text], any_spelling: bool = False) -> dict[str, str]:
+        """Checks the texts before any long work. Returns why the model lacks some languages.
+
+        With `any_spelling`, a stored fr.npy serves a text that is named fra.
+        """
+        stored = {find_language(path.stem): path for path in sorted(self._folder.glob("*.npy"))}
+        lacking = {}
+        for text in texts:
+            path = self._folder / f"{text.name}.npy"
+            path = stored.get(language_code(text.name), path) if any_spelling else path
+            if path.exists():
+                self._claim(path, text, taken=True)
+            else:
+                places = [f"{text.origin}, line {line}" for line in text.lines]
+                try:
+                    batches = embedding.tokenise(self._model, text.sentences, text.name, places)
+                except MissingLanguage as error:
+                    lacking[text.name] = str(error)
+                    continue
+                self._waiting[path] = text, batches
+            self.paths[text.name] = path
+        return lacking
+
+    def fill(self) -> int:
+        """Writes a language at a time while the model reads the next. Returns how many were new."""
+        waiting, self._waiting = self._waiting, {}
+        if not waiting:
+            return 0
+        tokens = sum(len(batch.tokens) for _, batches in waiting.values() for batch in batches)
+        saves: collections.deque[concurrent.futures.Future] = collections.deque()
+        with (
+            exclusive(self._folder / "vectors"),
+            tqdm(total=tokens, desc="embedding", unit=" tokens", disable=None) as bar,
+            concurrent.futures.ThreadPoolExecutor(_WRITERS) as pool,
+        ):
+            for path, (text, batches) in waiting.items():
+                self._claim(path, text, taken=path.exists())
+                parts = self._launch(batches, bar)
+                if len(batches) > 1:  # too large to hold, so it is written as it is made
+                    self._save(path, len(text.sentences), parts)
+                    continue
+                saves.append(pool.submit(self._save, path, len(text.sentences), list(parts)))
+                while saves and (len(saves) > _WRITERS or saves[0].done()):
+                    saves.popleft().result()
+            for save in saves:
+                save.result()
+        return len(waiting)
+
+    def _launch(
+        self, batches: Sequence[Sentences], bar: tqdm
+    ) -> Iterator[tuple[Sentences, embedding.Totals]]:
+        for batch in batches:
+            yield batch, embedding.launch(self._model, batch, self._final_norm)
+            bar.update(len(batch.tokens))
+
+    def _save(
+        self, path: Path, count: int, parts: Iterable[tuple[Sentences, embedding.Totals]]
+    ) -> None:
+        config = self._model.config
+        shape, row_bytes, row = (config.layers + 1, count, config.width), 4 * config.width, 0
+        with open_atomically(path) as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            start = file.tell()
+            for batch, totals in parts:
+                for layer, vectors in enumerate(embedding.finish(batch, totals)):
+                    file.seek(start + (layer * count + row) * row_bytes)
+                    file.write(vectors.data)
+                row += len(batch.lengths)
+
+    def _claim(self, path: Path, text: Text, taken: bool) -> None:
+        settings = {
+            "model": self._model.checkpoint.fingerprint,
+            "dtype": self._model.dtype.name,
+            "sentences": digest(text.sentences),
+            "final_norm": self._final_norm,
+        }
+        skipped = sorted(set(range(1, text.lines[-1])).difference(text.lines))
+        about = {"origin": text.origin, "skipped_lines": skipped, **self._about}
+        claim(path, settings, about, taken)
+
+
+def embed_corpus(
+    model: AnyModel,
+    corpus: str | os.PathLike[str] | Corpus,
+    out: str | os.PathLike[str],
+    langs: Iterable[str] | None = None,
+    *,
+    split: str | None = None,
+    sentences: int | None = None,
+    final_norm: bool = False,
+    about: Fields | None = None,
+) -> dict[str, Path]:
+    """Writes `<lang>.npy`, of shape (layers + 1, sentences, width), for each language that `out`
+    lacks. Returns every language's file.
+
+    Args:
+        langs: by default, all of the corpus that the model can read.
+        sentences: use only the first so many.
+        about: anything more to record with the vectors.
+    """
+    folder = VectorFolder(Path(out).expanduser(), model, final_norm, about)
+    lacking = folder.request(read_texts(corpus, langs, split, limit=sentences))
+    if lacking and (langs is not None or not folder.paths):
+        raise InputError(" ".join(lacking.values()))
+    for name, reason in lacking.items():
+        _log.warning("Left out %s. %s", name, reason)
+    folder.fill()
+    return folder.paths
+
+
+def open_vectors(path: Path) -> Float[np.ndarray, "..."]:
+    """Maps a .npy file. It is never unpickled."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is missing, damaged or not a .npy array: {error}") from error
