@@ -6,7 +6,7 @@ Names load on first use, so that `langdims --help` and `langdims score` never im
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from langdims_jax.data.corpus import read_corpus as read_corpus
@@ -15,8 +15,12 @@ if TYPE_CHECKING:
     from langdims_jax.metrics.scores import score as score
     from langdims_jax.report.lens import save_lens as save_lens
     from langdims_jax.report.steering import write_report as write_report
+    from langdims_jax.report.typology import write_typology_report as write_typology_report
     from langdims_jax.runtime.decoding import PAPER_DECODING as PAPER_DECODING
     from langdims_jax.runtime.decoding import Decoding as Decoding
+    from langdims_jax.runtime.embedding import embed as embed
+    from langdims_jax.runtime.encoder_model import EncoderModel as EncoderModel
+    from langdims_jax.runtime.encoder_model import load_encoder as load_encoder
     from langdims_jax.runtime.model import LanguageModel as LanguageModel
     from langdims_jax.runtime.model import load_model as load_model
     from langdims_jax.runtime.reading import hidden_states as hidden_states
@@ -36,10 +40,21 @@ if TYPE_CHECKING:
     from langdims_jax.steering.sweeps.run import sweep as sweep
     from langdims_jax.steering.sweeps.task import Task as Task
     from langdims_jax.steering.templates import fill_template as fill_template
+    from langdims_jax.typology.analysis import Analysis as Analysis
+    from langdims_jax.typology.batched import svcca_matrix as svcca_matrix
+    from langdims_jax.typology.study import Study as Study
+    from langdims_jax.typology.study import study_typology as study_typology
+    from langdims_jax.typology.svcca import Similarity as Similarity
+    from langdims_jax.typology.svcca import linear_cka as linear_cka
+    from langdims_jax.typology.svcca import svcca as svcca
+    from langdims_jax.typology.vectors import embed_corpus as embed_corpus
+    from langdims_jax.typology.wals import read_wals as read_wals
 
 _MODULES = {
+    "Analysis": "typology.analysis",
     "Control": "steering.control",
     "Decoding": "runtime.decoding",
+    "EncoderModel": "runtime.encoder_model",
     "Grid": "steering.grid",
     "InputError": "errors",
     "LanguageModel": "runtime.model",
@@ -47,24 +62,35 @@ _MODULES = {
     "PAPER_DECODING": "runtime.decoding",
     "Recipe": "steering.recipe",
     "Scores": "metrics.scores",
+    "Similarity": "typology.svcca",
     "Steering": "steering.edits",
+    "Study": "typology.study",
     "SweepFolder": "steering.sweeps.folder",
     "Task": "steering.sweeps.task",
+    "embed": "runtime.embedding",
+    "embed_corpus": "typology.vectors",
     "fill_template": "steering.templates",
     "find_control": "steering.find",
     "generate": "steering.generation",
     "hidden_states": "runtime.reading",
+    "linear_cka": "typology.svcca",
     "load_control": "steering.control",
+    "load_encoder": "runtime.encoder_model",
     "load_model": "runtime.model",
     "logit_lens": "steering.lens",
     "logits": "runtime.reading",
     "overwrite": "steering.edits",
     "read_corpus": "data.corpus",
+    "read_wals": "typology.wals",
     "save_lens": "report.lens",
     "score": "metrics.scores",
     "stream": "steering.generation",
+    "study_typology": "typology.study",
+    "svcca": "typology.svcca",
+    "svcca_matrix": "typology.batched",
     "sweep": "steering.sweeps.run",
     "write_report": "report.steering",
+    "write_typology_report": "report.typology",
 }
 __all__ = list(_MODULES)
 

@@ -1,15 +1,18 @@
-"""Where caches live, and how a file is written whole or not at all."""
+"""Where caches live, how a file is written whole or not at all, and how arrays are opened."""
 
 import contextlib
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import platformdirs
 
 from langdims_jax.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def cache_folder(name: str) -> Path:
@@ -38,3 +41,13 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def open_array(path: Path) -> "np.ndarray":
+    """Maps a .npy file. It is never unpickled."""
+    import numpy as np  # kept off the path of --help
+
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is missing, damaged or not a .npy array: {error}") from error

@@ -41,6 +41,15 @@ def make_tokenizer():
     )
 
 
+@torch.no_grad()
+def randomise_vectors(model):
+    """Norms start as ones and biases as zeros, which would hide faults."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
 def make_checkpoint(folder, family="llama", seed=0, dtype=torch.float32, **options):
     sizes = {
         "vocab_size": 512,
@@ -58,11 +67,7 @@ def make_checkpoint(folder, family="llama", seed=0, dtype=torch.float32, **optio
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **sizes | options)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():  # norms start as ones and biases as zeros, which would hide faults
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.2 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
+    randomise_vectors(model).to(dtype).save_pretrained(folder, max_shard_size="200KB")
     make_tokenizer().save_pretrained(folder)
     return folder
 

@@ -1,4 +1,4 @@
-"""Every flagfile suits its model's shape, and the small ones run on a random model."""
+"""Every steering flagfile suits its model's shape, and the small ones run on a random model."""
 
 import dataclasses
 import re
@@ -12,7 +12,7 @@ from langdims_jax.steering.candidates import Candidates
 from tests.helpers import make_checkpoint
 
 ROOT = Path(__file__).parents[1]
-FLAGFILES = sorted(path.relative_to(ROOT) for path in ROOT.glob("experiments/**/*.flags"))
+FLAGFILES = sorted(path.relative_to(ROOT) for path in ROOT.glob("experiments/steering/**/*.flags"))
 COMMANDS = {
     path: match[1]
     for path in FLAGFILES

@@ -1,5 +1,6 @@
-"""Runs a function of `sides` or `workload` in a fresh process, and measures that process."""
+"""Runs a function of a neighbouring module in a fresh process, and measures that process."""
 
+import importlib
 import json
 import os
 import resource
@@ -9,14 +10,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-import sides
-import workload
-
 
 def spawn(function: str, folder: Path, cache: str, **arguments: Any) -> dict:
     call = json.dumps([function, str(folder), arguments])
     environment = os.environ | {"LANGDIMS_CACHE": cache}
-    if function.startswith("workload"):  # it may download, and holds PyTorch and JAX at once
+    if "workload." in function:  # it may download, and holds PyTorch and JAX at once
         environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     start = time.perf_counter()
     output = subprocess.check_output([sys.executable, __file__, call], env=environment)
@@ -27,9 +25,7 @@ def spawn(function: str, folder: Path, cache: str, **arguments: Any) -> dict:
 def _answer(call: str) -> None:
     function, folder, arguments = json.loads(call)
     module, name = function.split(".")
-    result = getattr({"sides": sides, "workload": workload}[module], name)(
-        Path(folder), **arguments
-    )
+    result = getattr(importlib.import_module(module), name)(Path(folder), **arguments)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(json.dumps(result | {"peak_bytes": result.get("device_peak_bytes") or peak}))
 

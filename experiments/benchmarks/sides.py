@@ -1,4 +1,4 @@
-"""The sides of the benchmarks. Each runs in a process of its own."""
+"""The sides of the steering benchmarks. Each runs in a process of its own."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from typing import Any
 import workload
 
 
-def _timed(job: Callable[[], Any], repeats: int) -> tuple[Any, list[float]]:
+def timed(job: Callable[[], Any], repeats: int) -> tuple[Any, list[float]]:
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -21,7 +21,7 @@ def _timed(job: Callable[[], Any], repeats: int) -> tuple[Any, list[float]]:
     return result, seconds
 
 
-def _watch_compiling() -> list[float]:
+def watch_compiling() -> list[float]:
     """Receives the seconds of tracing, lowering, and compiling or reading the cache."""
     import jax
 
@@ -34,6 +34,18 @@ def _watch_compiling() -> list[float]:
     return compiling
 
 
+def jax_peak_bytes() -> int | None:
+    import jax
+
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
+def torch_peak_bytes() -> int | None:
+    import torch
+
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
+
+
 def langdims(
     folder: Path, count: int, dtype: str, repeats: int, settings: list | None = None
 ) -> dict:
@@ -42,7 +54,7 @@ def langdims(
     import langdims_jax as ld
     from langdims_jax.steering.generation import Job
 
-    compiling = _watch_compiling()
+    compiling = watch_compiling()
     name, prompts, lengths, by_row = workload.load(folder, count, settings)
     steerings = [ld.Steering("fr", *setting) for setting in by_row]
     model = ld.load_model(name, dtype=dtype)
@@ -55,7 +67,7 @@ def langdims(
             job.requests[index] = job.requests[index]._replace(max_new_tokens=length)
         return sorted(job.run())
 
-    done, seconds = _timed(generate, repeats)
+    done, seconds = timed(generate, repeats)
     pool = model.programs.borrow_pool(0, 0)
     return {
         "seconds": seconds,
@@ -64,7 +76,7 @@ def langdims(
         "tokens": sum(len(each.tokens) for each in done),
         "weight_bytes": sum(array.nbytes for array in jax.tree.leaves(model.decoder)),
         "cache_bytes": sum(array.nbytes for array in jax.tree.leaves(pool.stages)),
-        "device_peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+        "device_peak_bytes": jax_peak_bytes(),
     }
 
 
@@ -72,11 +84,11 @@ def sweep_command(folder: Path, count: int, flags: list[str]) -> dict:
     """The whole command, which also measures the dimensions, scores, and writes the report."""
     from langdims_jax.cli.main import run
 
-    compiling, model = _watch_compiling(), workload.load(folder, count).model
+    compiling, model = watch_compiling(), workload.load(folder, count).model
     with tempfile.TemporaryDirectory() as out:
         files = f"--model={model}", f"--test={folder / 'test.jsonl'}", f"--out={out}"
         command = ["sweep", *files, f"--test_sentences={count}", "--langs=fr", "--methods=paper"]
-        status, seconds = _timed(lambda: run([*command, *flags]), 1)
+        status, seconds = timed(lambda: run([*command, *flags]), 1)
         assert status == 0
         with Path(out, "generations.jsonl").open("rb") as file:
             rows = [
@@ -168,13 +180,13 @@ def transformers(
             outputs |= {row: new[n][: limits[n]] for n, row in enumerate(rows)}
         return [outputs[row] for row in chosen]
 
-    outputs, seconds = _timed(generate, repeats)
+    outputs, seconds = timed(generate, repeats)
     texts = tokenizer.batch_decode(outputs, skip_special_tokens=True)
     return {
         "seconds": seconds,
         "outputs": [text.partition("\n")[0] for text in texts],
         "tokens": sum(token != 0 for output in outputs for token in output),
-        "device_peak_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else None,
+        "device_peak_bytes": torch_peak_bytes(),
     }
 
 
@@ -193,5 +205,5 @@ def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
         "steered": lambda: list(job.run()),
         "unsteered": lambda: list(complete(model, job.requests, decoding, edit=None)),
     }
-    rounds = [{key: _timed(run, 1)[1][0] for key, run in runs.items()} for _ in range(repeats + 1)]
+    rounds = [{key: timed(run, 1)[1][0] for key, run in runs.items()} for _ in range(repeats + 1)]
     return {key: [each[key] for each in rounds[1:]] for key in runs}

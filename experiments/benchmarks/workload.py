@@ -71,7 +71,6 @@ def synthetic(folder: Path, shape: str, count: int) -> dict:
 
 
 def _write_random_checkpoint(folder: Path, shape: str) -> None:
-    import tokenizers
     import torch
     import transformers
 
@@ -89,6 +88,13 @@ def _write_random_checkpoint(folder: Path, shape: str) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
+    write_word_tokenizer(folder, vocabulary)
+
+
+def write_word_tokenizer(folder: Path, vocabulary: int) -> None:
+    import tokenizers
+    import transformers
+
     words = tokenizers.models.WordLevel({f"w{n}": n for n in range(vocabulary)}, unk_token="w0")
     pipeline = tokenizers.Tokenizer(words)
     pipeline.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

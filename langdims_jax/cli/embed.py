@@ -14,7 +14,8 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model", "corpus", "out")
 
-    from langdims_jax.typology.vectors import embed_corpus, open_vectors
+    from langdims_jax.storage import open_array
+    from langdims_jax.typology.vectors import embed_corpus
 
     paths = embed_corpus(
         options.open_any_model(values),
@@ -28,7 +29,7 @@ def run(values: flags.FlagValues) -> options.Result:
     )
     return {
         "files": {lang: str(path) for lang, path in paths.items()},
-        "shapes": {lang: open_vectors(path).shape for lang, path in paths.items()},
+        "shapes": {lang: open_array(path).shape for lang, path in paths.items()},
     }
 
 

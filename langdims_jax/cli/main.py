@@ -21,7 +21,10 @@ COMMANDS = {
     "sweep": "Run steering methods over a grid of settings, and write a report.",
     "lens": "Show each layer's top token at each position of a prompt.",
     "embed": "Save each layer's mean vector of every sentence of a corpus.",
+    "svcca": "Compare two matrices whose rows are the same samples: SVCCA, PWCCA and CKA.",
+    "typology": "Measure how WALS features show in a model's sentence vectors.",
 }
+_OPERANDS = {"svcca": ("A.npy", "B.npy")}
 
 
 def command_flags(name: str) -> flags.FlagValues:
@@ -46,10 +49,13 @@ def run(arguments: Sequence[str]) -> int:
             print(_help(name, values))
             return 0
         _, *extra = values([name, *rest])
-        if extra:
-            raise InputError(f"Unexpected argument {extra[0]!r}. Write flags as --flag=value.")
+        operands = _OPERANDS.get(name, ())
+        if unexpected := extra[len(operands) :]:
+            raise InputError(f"Unexpected argument {unexpected[0]!r}. Write flags as --flag=value.")
+        if len(extra) < len(operands):
+            raise InputError(f"Give {' and '.join(operands)}.")
         command = importlib.import_module(f"langdims_jax.cli.{name}")
-        result = command.run(values)
+        result = command.run(values, *extra)
     except (InputError, flags.Error) as error:
         print(f"langdims {name}: {error}", file=sys.stderr)
         return 2
@@ -76,7 +82,8 @@ def _overview() -> str:
 
 
 def _help(name: str, values: flags.FlagValues) -> str:
-    lines = [f"usage: langdims {name} --flag=value", "", COMMANDS[name], ""]
+    usage = " ".join([name, *_OPERANDS.get(name, ())])
+    lines = [f"usage: langdims {usage} --flag=value", "", COMMANDS[name], ""]
     for flag in (values[key] for key in values):
         default = (
             "" if flag.default is None or flag.default is False else f" Default: {flag.default}."

@@ -3,7 +3,7 @@
 import dataclasses
 import decimal
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -129,6 +129,11 @@ def open_any_model(values: flags.FlagValues) -> "AnyModel":
     from langdims_jax.runtime import encoder_model
 
     return encoder_model.open_any_model(values.model, values.dtype, values.revision, values.devices)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
 
 
 def as_path(text: str) -> Path:

@@ -123,8 +123,7 @@ def render(result: options.Result) -> str:
     lines = []
     if 0 < len(rows) <= _SHOWN_ROWS:
         rows.insert(0, [*columns, *HEADLINE.values()])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        lines = options.aligned(rows)
     return "\n".join(
         [*lines, f"{len(result['results'])} settings are tested. See {result['report']}."]
     )

@@ -79,18 +79,16 @@ def corpus_languages(corpus: str | os.PathLike[str], split: str | None = None) -
         rows = _read_rows(
             path, lambda cells: len(set(map(find_language, cells)) - {None}), "any language"
         )
-        has_words = {
-            name for row in rows[:50] for name, text in row.texts.items() if not _is_label(text)
-        }
-        names = [name for name in rows[0].fields if find_language(name) and name in has_words]
+        names = [name for name in rows[0].fields if find_language(name) and _has_words(rows, name)]
     if not names:
         raise InputError(f"{path} has no files or columns that are named by language.")
     return names
 
 
-def _is_label(cell: str) -> bool:
-    """Keeps a column of row numbers, `id` or `no`, from passing as Indonesian or Norwegian."""
-    return cell.isascii() and " " not in cell.strip()
+def _has_words(rows: Sequence[Row], column: str) -> bool:
+    """Keeps a column of row labels, `id` or `no`, from passing as Indonesian or Norwegian."""
+    cells = (str(row.fields.get(column) or "").strip() for row in rows)
+    return any(cell and not re.fullmatch(r"[!-~]*\d[!-~]*", cell) for cell in cells)
 
 
 def read_corpus(

@@ -1,8 +1,9 @@
-"""Corpora that are known by name: the built-in sample, and official releases that are cached."""
+"""Data that is known by name: the built-in sample, and official releases that are cached."""
 
 import shutil
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import filelock
@@ -12,24 +13,26 @@ from langdims_jax.errors import InputError
 from langdims_jax.storage import cache_folder
 
 SAMPLE = Path(__file__).parent / "sample"
-RELEASES = {"flores200": "https://dl.fbaipublicfiles.com/nllb/flores200_dataset.tar.gz"}
+RELEASES = {
+    "flores101": "https://dl.fbaipublicfiles.com/flores101/dataset/flores101_dataset.tar.gz",
+    "flores200": "https://dl.fbaipublicfiles.com/nllb/flores200_dataset.tar.gz",
+    "wals": "https://github.com/cldf-datasets/wals/archive/refs/tags/v2020.4.tar.gz",
+}
 
 # The dimensions paper cites WMT18, which has no French.
 _TEST_SET_ALIASES = {"wmt": ("wmt18", "wmt14"), "iwslt2017": ("iwslt17",)}
 
 
-def locate(corpus: str) -> Path:
-    """The path that `corpus` means. A path that exists wins over a name."""
-    path, name = Path(corpus).expanduser(), corpus.casefold()
-    if corpus and path.exists():
+def locate(
+    given: str, names: Sequence[str] = ("sample", "flores101", "flores200"), kind: str = "corpus"
+) -> Path:
+    """The path that is meant by a path, or by one of `names`. A path that exists wins."""
+    path, name = Path(given).expanduser(), given.casefold()
+    if given and path.exists():
         return path
-    if name == "sample":
-        return SAMPLE
-    if name in RELEASES:
-        return _fetch(name)
-    raise InputError(
-        f"The corpus {corpus!r} is no file or folder, nor one of {['sample', *RELEASES]}."
-    )
+    if name in names:
+        return SAMPLE if name == "sample" else _fetch(name)
+    raise InputError(f"The {kind} {given!r} is no file or folder, nor one of {list(names)}.")
 
 
 def _fetch(name: str) -> Path:
@@ -49,7 +52,7 @@ def _fetch(name: str) -> Path:
             except (OSError, EOFError, tarfile.TarError) as error:
                 raise InputError(
                     f"Could not fetch {RELEASES[name]}: {error}. Try again, or unpack it yourself "
-                    "and give the folder as the corpus."
+                    "and give that folder."
                 ) from error
             unpacked.rename(folder)
     return folder

@@ -91,14 +91,18 @@ def attend_within_rows(
     dtype: jnp.dtype,
 ) -> Float[Array, "tokens heads*head_dim"]:
     """Lets each token attend, both ways, to the tokens of its row that are of its sentence."""
-    in_rows = [x.reshape(*sentences.shape, *x.shape[1:]).astype(dtype) for x in (queries, *seen)]
+    tokens, heads, head_dim = queries.shape
+    queries, keys, values = (
+        x.reshape(*sentences.shape, heads, head_dim).astype(dtype) for x in (queries, *seen)
+    )
     visible = sentences[:, None, :, None] == sentences[:, None, None, :]
-    tokens, _, head_dim = queries.shape
     if jax.default_backend() == "gpu" and dtype == jnp.bfloat16 and head_dim % 8 == 0:
-        fused = jax.nn.dot_product_attention(*in_rows, mask=visible, implementation="cudnn")
+        fused = jax.nn.dot_product_attention(
+            queries, keys, values, mask=visible, implementation="cudnn"
+        )
         return fused.reshape(tokens, -1)
     # On a CPU this takes half the time of the library's version, which keeps the heads inside.
-    queries, keys, values = (x.swapaxes(1, 2) for x in in_rows)
+    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
     scores = contract("rhqd,rhkd->rhqk", queries, keys) / math.sqrt(head_dim)
     scores = jnp.where(visible, scores, -jnp.inf)
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))

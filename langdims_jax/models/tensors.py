@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, from safetensors or PyTorch files. Each is read when asked for."""
+"""A checkpoint's tensors by name, from safetensors or PyTorch files, each read on demand."""
 
 import dataclasses
 import functools

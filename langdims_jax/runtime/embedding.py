@@ -57,7 +57,7 @@ def tokenise(
         # Only the suspects are looked at one by one.
         suspect = (batch.lengths > model.longest_input) | (batch.text_lengths == 0)
         suspect |= batch.tokens.max(initial=0) >= model.config.vocab_size
-        for row in np.flatnonzero(suspect):
+        for row in np.flatnonzero(suspect).tolist():
             place = places[first + row] if places else f"Sentence {first + row + 1}"
             tokens = batch.split()[row].tolist() if batch.text_lengths[row] else []
             model.require_readable(tokens, f"{place}: the text {texts[first + row][:30]!r}")

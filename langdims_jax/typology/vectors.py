@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from langdims_jax.models.sentences import Sentences
 from langdims_jax.runtime import embedding
 from langdims_jax.runtime.encoder_model import AnyModel
 from langdims_jax.runtime.outputs import Fields, claim, digest, exclusive, versions
-from langdims_jax.storage import open_atomically
+from langdims_jax.storage import open_array, open_atomically
 
 PREFERRED_SPLITS = ("devtest", "test", "dev")
 _WRITERS = 4
@@ -107,11 +107,18 @@ class VectorFolder:
             self.paths[text.name] = path
         return lacking
 
-    def fill(self) -> int:
-        """Writes a language at a time while the model reads the next. Returns how many were new."""
-        waiting, self._waiting = self._waiting, {}
+    def open(self, text: Text) -> Float[np.ndarray, "layers+1 sentences width"]:
+        path = self.paths[text.name]
+        if (vectors := open_array(path)).shape != self._shape(len(text.sentences)):
+            raise InputError(f"{path} has the wrong shape, {vectors.shape}. Delete it.")
+        return vectors
+
+    def fill(self, only: Container[str]) -> None:
+        """Writes one language while the model reads the next."""
+        waiting = {path: work for path, work in self._waiting.items() if work[0].name in only}
+        self._waiting.clear()
         if not waiting:
-            return 0
+            return
         tokens = sum(len(batch.tokens) for _, batches in waiting.values() for batch in batches)
         saves: collections.deque[concurrent.futures.Future] = collections.deque()
         with (
@@ -130,7 +137,9 @@ class VectorFolder:
                     saves.popleft().result()
             for save in saves:
                 save.result()
-        return len(waiting)
+
+    def _shape(self, sentences: int) -> tuple[int, int, int]:
+        return self._model.config.layers + 1, sentences, self._model.config.width
 
     def _launch(
         self, batches: Sequence[Sentences], bar: tqdm
@@ -142,8 +151,7 @@ class VectorFolder:
     def _save(
         self, path: Path, count: int, parts: Iterable[tuple[Sentences, embedding.Totals]]
     ) -> None:
-        config = self._model.config
-        shape, row_bytes, row = (config.layers + 1, count, config.width), 4 * config.width, 0
+        shape, row_bytes, row = self._shape(count), 4 * self._model.config.width, 0
         with open_atomically(path) as file:
             header = {"descr": "<f4", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
@@ -191,13 +199,5 @@ def embed_corpus(
         raise InputError(" ".join(lacking.values()))
     for name, reason in lacking.items():
         _log.warning("Left out %s. %s", name, reason)
-    folder.fill()
+    folder.fill(only=folder.paths)
     return folder.paths
-
-
-def open_vectors(path: Path) -> Float[np.ndarray, "..."]:
-    """Maps a .npy file. It is never unpickled."""
-    try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} is missing, damaged or not a .npy array: {error}") from error

@@ -7,18 +7,22 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.data import downloads
+from langdims_jax.typology.vectors import read_texts
 
 
-def release():
-    """An archive laid out as the official one is."""
+def archive(files):
     content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode="w:gz") as archive:
-        for split in ("dev", "devtest"):
-            text = f"Une phrase de {split}.\n".encode()
-            member = tarfile.TarInfo(f"./flores200_dataset/{split}/fra_Latn.{split}")
+    with tarfile.open(fileobj=content, mode="w:gz") as tar:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
             member.size = len(text)
-            archive.addfile(member, io.BytesIO(text))
+            tar.addfile(member, io.BytesIO(text.encode()))
     return content.getvalue()
+
+
+def release(root="./flores200_dataset", lang="fra_Latn"):
+    """Laid out as the official archives are."""
+    return archive({f"{root}/{x}/{lang}.{x}": f"Une phrase de {x}.\n" for x in ("dev", "devtest")})
 
 
 @pytest.fixture
@@ -36,9 +40,8 @@ def replies(monkeypatch, tmp_path):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setitem(
-            downloads.RELEASES, "flores200", f"http://127.0.0.1:{server.server_port}"
-        )
+        for name in downloads.RELEASES:
+            monkeypatch.setitem(downloads.RELEASES, name, f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("LANGDIMS_CACHE", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield queue
@@ -58,3 +61,16 @@ def test_a_failed_download_is_not_kept(replies, failure):
     with pytest.raises(ld.InputError, match="Could not fetch"):
         ld.read_corpus("flores200", ["fr"])
     assert ld.read_corpus("flores200", ["fr"])["fr"] == ["Une phrase de dev."]
+
+
+def test_flores_101_and_wals_are_downloaded_by_name(replies):
+    tables = {
+        "languages": "ID,Name\nfre,French",
+        "parameters": "ID,Name\n81A,Order",
+        "values": "Language_ID,Parameter_ID,Value\nfre,81A,2",
+    }
+    wals = archive({f"wals-2020.4/cldf/{name}.csv": text for name, text in tables.items()})
+    replies += [(200, release("flores101_dataset", "fra")), (200, wals)]
+    [text] = read_texts("flores101", None)
+    assert (text.name, text.sentences) == ("fra", ["Une phrase de devtest."])
+    assert ld.read_wals("wals").values == {"fre": {"81A": "2"}}

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 import langdims_jax as ld
+from langdims_jax.models.tensors import read_safetensors
 from langdims_jax.models.tokenizer import Tokenizer
-from langdims_jax.models.weights import TensorFiles
 
 
 @pytest.fixture
@@ -53,11 +53,11 @@ def test_a_cut_shard_is_named(folder):
         ld.load_model(folder)
 
 
-def test_pickled_weights_are_never_opened(folder):
+def test_an_empty_pytorch_file_is_named(folder):
     for path in folder.glob("model*"):
         path.unlink()
     (folder / "pytorch_model.bin").write_bytes(b"")
-    with pytest.raises(ld.InputError, match="only safetensors"):
+    with pytest.raises(ld.InputError, match="pytorch_model.bin is missing or damaged"):
         ld.load_model(folder)
 
 
@@ -95,7 +95,7 @@ def test_mapped_tensors_equal_the_librarys(tmp_path):
     kinds = enumerate([torch.bfloat16, torch.float32, torch.float16] * 2)
     tensors = {f"t{n}": torch.randn(n + 1, 3).to(dtype) for n, dtype in kinds}
     safetensors.torch.save_file(tensors, tmp_path / "weights")
-    files = TensorFiles([tmp_path / "weights"])
+    files = read_safetensors([tmp_path / "weights"])
     assert {name: files.read(name).tolist() for name in files.shapes} == {
         name: tensor.tolist() for name, tensor in tensors.items()
     }

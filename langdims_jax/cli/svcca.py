@@ -1,0 +1,49 @@
+"""`langdims svcca A.npy B.npy`."""
+
+import dataclasses
+
+from absl import flags
+
+from langdims_jax.cli import options
+from langdims_jax.errors import InputError, require_range
+from langdims_jax.typology.analysis import VARIANCE
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    define = options.definer(values)
+    define(flags.DEFINE_float, "variance", VARIANCE, "The share of variance to keep.")
+    define(flags.DEFINE_string, "layer", None, "For files from `embed`: a layer, or one for each.")
+
+
+def run(values: flags.FlagValues, *files: str) -> options.Result:
+    layers = options.numbers("layer", values.layer or "", int)
+    if len(layers) > 2:
+        raise InputError("--layer takes one layer, or one for each file.")
+
+    from langdims_jax.runtime.devices import enable_compilation_cache
+    from langdims_jax.storage import open_array
+    from langdims_jax.typology.svcca import svcca
+
+    arrays = [open_array(options.as_path(file)) for file in files]
+    if layers and all(array.ndim != 3 for array in arrays):
+        raise InputError("--layer is for files of shape (layers + 1, sentences, width).")
+    for side, file in enumerate(files):
+        if arrays[side].ndim == 3:
+            if not layers:
+                raise InputError(f"{file} has the shape {arrays[side].shape}; choose a --layer.")
+            layer = layers[side % len(layers)]
+            require_range(f"The layer of {file}", layer, 0, len(arrays[side]) - 1)
+            arrays[side] = arrays[side][layer]
+    enable_compilation_cache()
+    found = svcca(arrays[0], arrays[1], values.variance, names=files)
+    return dataclasses.asdict(found) | {"correlations": found.correlations.tolist()}
+
+
+def render(result: options.Result) -> str:
+    first, second = result["ranks"]
+    return (
+        f"SVCCA {result['mean']:.4f} at ranks {first} and {second}, "
+        f"where noise scores {result['chance']:.4f}\n"
+        f"PWCCA {result['pwcca']:.4f}\n"
+        f"CKA   {result['cka']:.4f}"
+    )

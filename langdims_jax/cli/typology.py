@@ -1,0 +1,118 @@
+"""`langdims typology`."""
+
+from absl import flags
+
+from langdims_jax.cli import options
+from langdims_jax.errors import InputError, require_range
+from langdims_jax.typology.analysis import (
+    ACCELERATOR_DRAWS,
+    CPU_DRAWS,
+    PICTURED,
+    VARIANCE,
+    Analysis,
+)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_model_flags(values)
+    define, text, several = options.definer(values), flags.DEFINE_string, flags.DEFINE_multi_string
+    define(text, "other_model", None, "A second model, to compare with --model.")
+    options.define_vector_flags(values)
+    define(text, "wals", None, "A folder of CLDF tables, or wals to download them.")
+    define(text, "out", None, "A folder for the tables and report.html.")
+    define(several, "embeddings", None, "A folder from `embed` to reuse; again for --other_model.")
+    define(text, "layers", None, "A list, a range or all. Default: the last on a CPU, else all.")
+    define(flags.DEFINE_list, "features", None, "Such as 81A. Default: those of --group, or all.")
+    define(several, "group", None, "NAME=1A,2A: a group in place of a WALS area; repeatable.")
+    define(several, "match", None, "LANG=CODE: the WALS code of a language; repeatable.")
+    define(flags.DEFINE_bool, "strict", False, "Drop features that have a one-language value.")
+    define(flags.DEFINE_float, "variance", VARIANCE, "The share of variance that SVCCA keeps.")
+    define(
+        flags.DEFINE_integer,
+        "draws",
+        None,
+        f"Shuffles of each feature, or 0. Default: {CPU_DRAWS} on a CPU, else {ACCELERATOR_DRAWS}.",
+    )
+    define(flags.DEFINE_bool, "within_families", False, "Also shuffle within each family.")
+    define(flags.DEFINE_integer, "seed", 0, "Seeds the shuffles and t-SNE.")
+    define(text, "tsne_features", None, f"What t-SNE shows. Default: {','.join(PICTURED)}.")
+    define(text, "tsne_layers", None, "Its layers. Default: four, evenly spaced.")
+
+
+def analysis_from(values: flags.FlagValues) -> Analysis:
+    layers = values.layers and values.layers.strip().casefold()
+    groups: dict[str, list[str]] = {}
+    for name, members in _assignments("group", values.group or []):
+        groups.setdefault(name, []).extend(members.split(","))
+    matches = (item for each in values.match or [] for item in each.split(","))
+    return Analysis(
+        **options.fields_of(Analysis, values, without=("layers",)),
+        layers=layers if layers in (None, "all") else options.numbers("layers", layers, int),
+        groups=groups,
+        matches=dict(_assignments("match", list(matches))),
+    )
+
+
+def run(values: flags.FlagValues) -> options.Result:
+    options.require(values, "model", "corpus", "wals", "out")
+    analysis = analysis_from(values)
+    tsne_layers = options.numbers("tsne_layers", values.tsne_layers or "", int)
+
+    from langdims_jax.report.typology import write_typology_report
+    from langdims_jax.runtime.encoder_model import open_any_model
+    from langdims_jax.typology.design import feature_ids
+    from langdims_jax.typology.study import study_typology
+    from langdims_jax.typology.wals import read_wals
+
+    wals, given = read_wals(values.wals), values.tsne_features
+    pictured = None if given is None else feature_ids(wals, given.split(","))
+    models = [options.open_any_model(values)]
+    if values.other_model:
+        models.append(open_any_model(values.other_model, values.dtype, devices=values.devices))
+    for layer in tsne_layers:
+        require_range("A t-SNE layer", layer, 0, min(model.config.layers for model in models))
+    study = study_typology(
+        models[0],
+        values.corpus,
+        wals,
+        values.out,
+        values.langs,
+        analysis,
+        other_model=models[1] if values.other_model else None,
+        embeddings=values.embeddings or (),
+        split=values.split,
+        about={"flags": values.flag_values_dict()},
+    )
+    return {
+        "out": str(study.path),
+        "report": str(write_typology_report(study, pictured, tsne_layers)),
+        "languages": [language.name for language in study.design.languages],
+        "features": len(study.design.features),
+        "groups": study.groups,
+        "left_out": [each._asdict() for each in study.design.left_out],
+    }
+
+
+def render(result: options.Result) -> str:
+    last = {row["model"]: row["layer"] for row in result["groups"]}
+    shown = [row for row in result["groups"] if row["layer"] == last[row["model"]]]
+    keys = ["model"] * (len(last) > 1) + ["group", "layer", "features"]
+    keys += [k for k in ("difference", "below", "above", "svcca", "shuffled") if k in shown[0]]
+    keys += [key for key in ("family_difference", "family_below") if key in shown[0]]
+    cells = [
+        [f"{100 * row[key]:.1f}" if isinstance(row[key], float) else str(row[key]) for key in keys]
+        for row in shown
+    ]
+    summary = (
+        f"{result['features']} features on {len(result['languages'])} languages, in points of 100; "
+        f"left_out.csv explains {len(result['left_out'])} omissions. See {result['report']}."
+    )
+    return "\n".join([*options.aligned([keys, *cells]), summary])
+
+
+def _assignments(flag: str, items: list[str]) -> list[tuple[str, str]]:
+    pairs = [(name.strip(), value.strip()) for name, _, value in (x.partition("=") for x in items)]
+    for item, pair in zip(items, pairs, strict=True):
+        if not all(pair):
+            raise InputError(f"--{flag}={item} must have the form --{flag}=NAME=VALUE.")
+    return pairs

@@ -1,0 +1,113 @@
+"""Reads WALS from its CLDF tables, and finds a language's row in it."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from langdims_jax.data.downloads import locate
+from langdims_jax.data.languages import find_language, language_code
+from langdims_jax.data.tables import read_table
+from langdims_jax.errors import InputError
+
+# Languages that WALS files under another ISO code.
+_FILED_UNDER = {"nb": "nor", "nn": "nor", "hr": "hbs", "sr": "hbs", "ps": "pst"}
+_UNGROUPED = "Other"
+
+
+class WalsLanguage(NamedTuple):
+    id: str
+    name: str
+    family: str
+    iso_codes: frozenset[str]
+
+
+class WalsFeature(NamedTuple):
+    id: str
+    name: str
+    area: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Wals:
+    languages: Mapping[str, WalsLanguage]
+    features: Mapping[str, WalsFeature]
+    values: Mapping[str, Mapping[str, str]]  # by language id, then feature id: the value's name
+
+    def match(self, lang: str) -> WalsLanguage | None:
+        """Of the rows with this language's ISO code, the one with most values."""
+        code = language_code(lang).partition("-")[0]
+        rows = [
+            row
+            for row in self.languages.values()
+            if row.id in self.values
+            and any(code == _base(iso) or iso == _FILED_UNDER.get(code) for iso in row.iso_codes)
+        ]
+        named = [row for row in rows if lang.casefold().partition("_")[0] in row.iso_codes]
+        return max(named or rows, key=lambda row: len(self.values[row.id]), default=None)
+
+
+def _base(iso: str) -> str:
+    return (find_language(iso) or iso).partition("-")[0]
+
+
+def read_wals(wals: str | os.PathLike[str] = "wals") -> Wals:
+    """Reads a folder of CLDF tables, or a release that holds one. "wals" downloads v2020.4."""
+    path = locate(os.fspath(wals), ["wals"], "WALS data")
+    root = path if path.is_dir() else path.parent
+    places = ("values.csv", "cldf/values.csv", "*/cldf/values.csv")
+    if not (found := [file for place in places for file in sorted(root.glob(place))]):
+        raise InputError(f"{path} has no values.csv, so it is not WALS in CLDF form.")
+    folder = found[0].parent
+
+    def names(table: str, column: str = "name") -> dict[str, str]:
+        """A table that only adds labels may be missing."""
+        file = folder / f"{table}.csv"
+        return (
+            {row["id"]: row[column] for _, row in _rows(file, "id", column)}
+            if file.exists()
+            else {}
+        )
+
+    areas, chapters, codes = names("areas"), names("chapters", "area_id"), names("codes")
+    features = {
+        row["id"]: WalsFeature(
+            row["id"], row["name"], areas.get(chapters.get(row["chapter_id"], ""), _UNGROUPED)
+        )
+        for _, row in _rows(folder / "parameters.csv", "id", "name")
+    }
+    languages = {
+        row["id"]: WalsLanguage(
+            row["id"],
+            row["name"],
+            # WALS puts creoles and sign languages in "other", which is no family.
+            row["name"] if row["family"] in ("", "other") else row["family"],
+            frozenset(f"{row['iso639p3code']} {row['iso_codes']}".casefold().split()),
+        )
+        for _, row in _rows(folder / "languages.csv", "id", "name")
+    }
+    values: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for place, row in _rows(folder / "values.csv", "language_id", "parameter_id", "value"):
+        language, feature = row["language_id"], row["parameter_id"]
+        if language not in languages or feature not in features:
+            raise InputError(
+                f"{place}: the language {language!r} or feature {feature!r} is unknown."
+            )
+        if row["value"] not in ("", "?"):  # CLDF's marks for a missing value
+            value = codes.get(row["code_id"] or f"{feature}-{row['value']}") or row["value"]
+            if values[language].setdefault(feature, value) != value:
+                raise InputError(f"{place}: {language} has a second value for {feature}.")
+    return Wals(languages, features, dict(values))
+
+
+def _rows(path: Path, *columns: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row's place, and its cells by column in lower case; a column it lacks is empty."""
+    for row in read_table(
+        path,
+        lambda cells: set(columns) <= {cell.strip().casefold() for cell in cells},
+        " and ".join(columns),
+    ):
+        cells = ((name.casefold(), cell.strip()) for name, cell in row.fields.items())
+        yield row.place, collections.defaultdict(str, cells)

@@ -1,0 +1,75 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import langdims_jax as ld
+from langdims_jax.runtime import embedding
+from tests.encoders import make_encoder
+
+
+@pytest.fixture(scope="module")
+def model(bert):
+    return ld.load_encoder(bert, dtype="float32")
+
+
+def test_files_are_named_as_asked_and_resume(cli, refused, bert, corpus, model, tmp_path):
+    command = [
+        "embed",
+        f"--model={bert}",
+        "--dtype=float32",
+        f"--corpus={corpus}",
+        f"--out={tmp_path}",
+    ]
+    assert cli(*command, "--langs=French")["shapes"] == {"French": [3, 60, 32]}
+    stamp = (tmp_path / "French.npy").stat().st_mtime_ns
+    cli(*command, "--langs=French,de")
+    assert (tmp_path / "French.npy").stat().st_mtime_ns == stamp
+    expected = ld.embed(model, ld.read_corpus(corpus, ["de"])["de"])
+    assert abs(np.load(tmp_path / "de.npy") - expected).max() < 1e-5
+    record = json.loads((tmp_path / "de.npy.meta.json").read_text())
+    assert {"version", "model", "flags", "versions"} <= record.keys()
+
+    other = make_encoder(tmp_path / "other", seed=1)
+    assert "(model)" in refused(*command, "--langs=de", f"--model={other}")
+    assert "(sentences)" in refused(*command, "--langs=de", "--sentences=9")
+    assert "cannot read amh" in refused(*command, "--langs=fi,amh")
+    assert "name one language" in refused(*command, "--langs=fi,fin")
+    assert not (tmp_path / "fi.npy").exists()
+
+
+def test_a_run_that_dies_keeps_whole_languages_only(model, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(embedding, "BATCH", 25)
+    launch, calls = embedding.launch, iter(range(4))
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(embedding, "launch", lambda *x: (next(calls), launch(*x))[1])
+        ld.embed_corpus(model, corpus, tmp_path, ["en", "fr"])
+    assert [path.name for path in tmp_path.glob("*.npy")] == ["en.npy"]
+    paths = ld.embed_corpus(model, corpus, tmp_path, ["en", "fr"])
+    expected = ld.embed(model, ld.read_corpus(corpus, ["fr"])["fr"])
+    assert abs(np.load(paths["fr"]) - expected).max() < 1e-5
+
+
+def test_a_blank_line_shifts_no_alignment_and_a_long_one_is_named(model, tmp_path):
+    (tmp_path / "en.txt").write_text("one\n\nthree\n")
+    (tmp_path / "fr.txt").write_text("un\ndeux\ntrois\n")
+    paths = ld.embed_corpus(model, tmp_path, tmp_path / "out")
+    assert abs(np.load(paths["fr"]) - ld.embed(model, ["un", "trois"])).max() < 1e-5
+    assert json.loads((tmp_path / "out/fr.npy.meta.json").read_text())["skipped_lines"] == [2]
+    (tmp_path / "de.txt").write_text("eins\n\n" + "a " * 300)
+    with pytest.raises(ld.InputError, match=r"de.txt, line 3.* too long"):
+        ld.embed_corpus(model, tmp_path, tmp_path / "out")
+
+
+def test_a_table_gives_its_languages_but_not_its_ids(model, tmp_path):
+    (tmp_path / "corpus.csv").write_text(
+        "My corpus\nid,English,FR,note\n1,one,un,x\n2,two,deux,y\n"
+    )
+    assert list(ld.embed_corpus(model, tmp_path / "corpus.csv", tmp_path)) == ["English", "FR"]
+
+
+def test_a_file_of_the_users_is_not_overwritten(model, corpus, tmp_path):
+    shutil.copy(corpus / "eng.txt", tmp_path / "en.npy")
+    with pytest.raises(ld.InputError, match="exists already"):
+        ld.embed_corpus(model, corpus, tmp_path, ["en"])

@@ -1,0 +1,106 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import langdims_jax as ld
+from langdims_jax.cli import typology
+from langdims_jax.cli.main import command_flags
+from langdims_jax.data.corpus import corpus_languages
+from langdims_jax.typology.batched import pairs_of
+from langdims_jax.typology.design import make_design, match_languages
+from tests.helpers import SHARED, needs_shared
+
+LANGS = ["eng", "fra", "German", "hi", "tur", "jpn", "nob", "kea"]
+
+
+def design(wals, langs=LANGS, **choices):
+    wals, analysis = ld.read_wals(wals), ld.Analysis(**choices)
+    return make_design(wals, *match_languages(wals, langs, analysis.matches), analysis)
+
+
+def test_everything_left_out_has_a_reason(wals):
+    made = design(wals)
+    assert [row.id for _, row in made.languages] == [
+        "ger",
+        "eng",
+        "fre",
+        "hin",
+        "jpn",
+        "nor",
+        "tur",
+    ]
+    assert [(x.id, x.group) for x in made.features] == [("81A", "Word Order"), ("138A", "Lexicon")]
+    assert made.features[0].values == {"SOV": (3, 4, 6), "SVO": (1, 2, 5)}
+    assert [x[:2] for x in made.left_out] == [
+        ("language", "kea"),
+        ("value", "81A: None"),
+        ("feature", "1A"),
+    ]
+    assert made.left_out[1].reason == "Only German has it."
+
+
+def test_the_strict_rule_drops_the_whole_feature(wals):
+    assert [feature.id for feature in design(wals, strict=True).features] == ["138A"]
+
+
+def test_matches_and_groups_can_be_given(wals):
+    made = design(wals, matches={"de": "GTI", "kea": "fin"}, groups={"Mine": ["81a"]})
+    assert [(x.group, x.values) for x in made.features] == [
+        ("Mine", {"SOV": (0, 3, 4, 7), "SVO": (1, 2, 5, 6)})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"features": "999Z"}, "no feature 999Z"),
+        ({"features": ["1A"]}, "No feature can be scored"),
+        ({"matches": {"de": "xyz"}}, "no language with the code 'xyz'"),
+        ({"matches": {"zu": "ger"}}, "not among the languages"),
+        ({"groups": {"a": ["1A"], "b": ["1A"]}}, "two groups"),
+        ({"draws": 2}, "draws"),
+    ],
+)
+def test_bad_choices_are_refused(wals, choices, message):
+    with pytest.raises(ld.InputError, match=message):
+        design(wals, **choices)
+
+
+def test_tables_saved_by_a_spreadsheet_read_the_same(wals, tmp_path):
+    for table in (wals / "cldf").iterdir():
+        header, body = table.read_text().replace(",", ";").split("\n", 1)
+        (tmp_path / table.name).write_text(f"Title\n\n{header.upper()}\n;;\n{body}", "utf-8-sig")
+    assert ld.read_wals(tmp_path) == ld.read_wals(wals)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("eng,81A,1,", "second value"), ("x,81A,1,", "unknown")]
+)
+def test_a_faulty_value_is_refused_by_line(wals, tmp_path, row, message):
+    shutil.copytree(wals, tmp_path, dirs_exist_ok=True)
+    with (tmp_path / "cldf" / "values.csv").open("a") as file:
+        file.write(row)
+    with pytest.raises(ld.InputError, match=rf"values.csv, line \d+: .*{message}"):
+        ld.read_wals(tmp_path)
+
+
+@needs_shared
+def test_the_real_tables_give_the_reference_design(monkeypatch):
+    wals, flores = ld.read_wals(SHARED / "wals"), corpus_languages(SHARED / "flores101")
+    languages, left_out = match_languages(wals, flores, {})
+    matched = {name: row.id for name, row in languages}
+    assert len(flores) == 102
+    assert [each.name for each in left_out] == ["kea"]
+    expected = {"deu": "ger", "nob": "nor", "hrv": "scr", "srp": "scr", "zho_trad": "mnd"}
+    assert expected.items() <= matched.items()
+
+    monkeypatch.chdir(Path(__file__).parents[2])
+    values = command_flags("typology")
+    values(["typology", "--flagfile=experiments/typology/mbert.flags"])
+    made = make_design(
+        wals, *match_languages(wals, values.langs, {}), typology.analysis_from(values)
+    )
+    groups = [feature.values.values() for feature in made.features]
+    assert (len(made.languages), len(groups)) == (69, 75)
+    assert (sum(map(len, groups)), sum(len(pairs_of(each)) for each in groups)) == (238, 294)
