@@ -15,7 +15,9 @@ def model_and_corpus(folder: Path, sentences: int) -> dict:
     import transformers
     from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES
 
-    transformers.BertModel(transformers.BertConfig(_VOCABULARY)).save_pretrained(folder / "model")
+    transformers.BertModel(transformers.BertConfig(vocab_size=_VOCABULARY)).save_pretrained(
+        folder / "model"
+    )
     workload.write_word_tokenizer(folder / "model", _VOCABULARY)
     rng, langs = np.random.default_rng(0), FAIRSEQ_LANGUAGE_CODES["m2m100"][:_LANGUAGES]
     langs = [lang if lang != "ns" else "nso" for lang in langs]
@@ -53,7 +55,7 @@ def _random(sentences: int) -> tuple[np.ndarray, list]:
     """A shared meaning and each language's own noise, whose means keep about 370 directions."""
     rng = np.random.default_rng(0)
     scales = np.arange(1, _WIDTH + 1, dtype="f4") ** -0.4 * np.geomspace(
-        1, 0.03, _WIDTH, dtype="f4"
+        1, 0.12, _WIDTH, dtype="f4"
     )
     rotation = np.linalg.qr(rng.normal(size=(_WIDTH, _WIDTH)))[0].astype("f4")
     meaning = rng.standard_normal((sentences, _WIDTH), "f4") * scales @ rotation

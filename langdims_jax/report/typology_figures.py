@@ -141,7 +141,7 @@ def maps(
     for place, layer in enumerate(layers, 1):
         axes = figure.add_subplot(rows, columns, place)
         points = tsne_by_value(model.vectors, list(values.values()), layer, seed)
-        marks = [axes.scatter(*each.T, s=7, alpha=0.7, linewidths=0) for each in points]
+        marks = [axes.scatter(x, y, 7, alpha=0.7, linewidths=0) for x, y in points.mT]
         axes.set(title=f"layer {layer}", xticks=[], yticks=[])
     labels = [f"{value} ({len(group)} languages)" for value, group in values.items()]
     figure.legend(marks, labels, loc="outside lower center", ncols=columns, markerscale=2.5)

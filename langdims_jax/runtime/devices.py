@@ -26,7 +26,7 @@ class Plan:
     gather_bytes: int  # limit on those gathered keys
     layers_per_call: int
     lookahead: int  # decode steps launched before the host reads a result
-    encoder_tokens: int  # tokens of an encoder's step
+    encoder_sizes: tuple[int, ...]  # tokens of an encoder's step
     compiler_options: Mapping[str, bool] | None = None
 
 
@@ -44,7 +44,7 @@ def plan_for(dtype: jnp.dtype) -> Plan:
             gather_bytes=1 << 20,
             layers_per_call=1,
             lookahead=0,
-            encoder_tokens=512,
+            encoder_sizes=(32, 64, 128, 256, 512),
         )
     # Left to tune its own float32 products, the compiler takes half a minute on a 7B model.
     slow_tuning = jax.default_backend() == "gpu" and dtype == jnp.float32
@@ -57,7 +57,7 @@ def plan_for(dtype: jnp.dtype) -> Plan:
         gather_bytes=1 << 30,
         layers_per_call=4,
         lookahead=1,
-        encoder_tokens=8192,
+        encoder_sizes=(8192,),
         compiler_options={"xla_gpu_enable_triton_gemm": False} if slow_tuning else None,
     )
 

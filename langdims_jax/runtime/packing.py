@@ -1,7 +1,7 @@
 """Packs whole sentences into full rows for an encoder, so that almost no token is padding."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +21,14 @@ class Rows(NamedTuple):
     owners: Int[np.ndarray, "rows length"]  # each token's sentence, or PADDING
 
 
-def pack_rows(sentences: Sentences, step_tokens: int) -> Iterator[Rows]:
-    """Steps of `step_tokens`. A step's rows are as long as the longest sentence left needs."""
+def pack_rows(sentences: Sentences, sizes: Sequence[int]) -> Iterator[Rows]:
+    """Steps of one of `sizes` tokens. A step's rows are as long as the longest sentence left needs."""
     waiting = np.argsort(sentences.lengths, kind="stable").tolist()
     lengths, starts = sentences.lengths[waiting].tolist(), sentences.starts
     while waiting:
-        length = max(_SHORTEST_ROW, round_up(lengths[-1]))
-        shape = max(1, step_tokens // length), length
+        size = round_up(min(sum(lengths), sizes[-1]), sizes)
+        length = max(min(_SHORTEST_ROW, size), round_up(lengths[-1]))
+        shape = max(1, size // length), length
         placed = []
         for end in range(length, shape[0] * length + 1, length):
             room = length

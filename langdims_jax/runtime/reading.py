@@ -52,7 +52,7 @@ def read_sentences(model: AnyModel, sentences: Sentences) -> Iterator[Reading]:
     if not isinstance(model, EncoderModel):
         yield from read(model, [tokens.tolist() for tokens in sentences.split()])
         return
-    for rows in pack_rows(sentences, model.plan.encoder_tokens):
+    for rows in pack_rows(sentences, model.plan.encoder_sizes):
         states = {(Site.RESIDUAL, layer): x for layer, x in enumerate(model.forward(rows))}
         yield Reading(states, rows.owners.ravel(), rows.positions.ravel())
 

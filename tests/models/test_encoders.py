@@ -84,7 +84,7 @@ def test_a_decoder_is_pooled_without_its_bos(tiny, oracle):
 def test_packing_keeps_each_sentence_whole_and_wastes_little(seed):
     lengths = np.random.default_rng(seed).lognormal(3.2 + seed / 4, 0.5, 1000).astype(int) + 1
     ids = [[owner] * length for owner, length in enumerate(lengths)]
-    steps = list(pack_rows(Sentences.join(ids, ids, None), 512))
+    steps = list(pack_rows(Sentences.join(ids, ids, None), (128, 512)))
     rows = [row for step in steps for row in zip(*step, strict=True)]
     seen = []
     for tokens, positions, owners in rows:
