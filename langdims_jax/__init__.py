@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from langdims_jax.runtime.encoder_model import load_encoder as load_encoder
     from langdims_jax.runtime.model import LanguageModel as LanguageModel
     from langdims_jax.runtime.model import load_model as load_model
+    from langdims_jax.runtime.pooling import Pooling as Pooling
     from langdims_jax.runtime.reading import hidden_states as hidden_states
     from langdims_jax.runtime.reading import logits as logits
     from langdims_jax.steering.control import Control as Control
@@ -60,6 +61,7 @@ _MODULES = {
     "LanguageModel": "runtime.model",
     "Lens": "steering.lens",
     "PAPER_DECODING": "runtime.decoding",
+    "Pooling": "runtime.pooling",
     "Recipe": "steering.recipe",
     "Scores": "metrics.scores",
     "Similarity": "typology.svcca",

@@ -24,7 +24,7 @@ def run(values: flags.FlagValues) -> options.Result:
         values.langs,
         split=values.split,
         sentences=values.sentences,
-        final_norm=values.final_norm,
+        pooling=options.pooling_from(values),
         about={"flags": values.flag_values_dict()},
     )
     return {

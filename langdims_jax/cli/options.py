@@ -11,6 +11,7 @@ from absl import flags
 
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.runtime.pooling import Pooling
 from langdims_jax.steering.recipe import POSITIONS
 
 if TYPE_CHECKING:
@@ -45,6 +46,11 @@ def define_vector_flags(values: flags.FlagValues) -> None:
     define(flags.DEFINE_list, "langs", None, "The languages. By default, all that can be used.")
     define(flags.DEFINE_integer, "sentences", None, "Use only the first so many sentences.")
     define(flags.DEFINE_bool, "final_norm", False, "Pass the last layer through the final norm.")
+    define(flags.DEFINE_bool, "skip_first_token", False, "For decoders that have no BOS.")
+
+
+def pooling_from(values: flags.FlagValues) -> Pooling:
+    return Pooling(**fields_of(Pooling, values))
 
 
 def define_decoding_flags(values: flags.FlagValues, usual: Decoding) -> None:

@@ -49,6 +49,7 @@ def analysis_from(values: flags.FlagValues) -> Analysis:
         **options.fields_of(Analysis, values, without=("layers",)),
         layers=layers if layers in (None, "all") else options.numbers("layers", layers, int),
         groups=groups,
+        pooling=options.pooling_from(values),
         matches=dict(_assignments("match", list(matches))),
     )
 

@@ -15,6 +15,7 @@ from langdims_jax.models.sentences import Sentences
 from langdims_jax.models.sites import Hidden, Site
 from langdims_jax.runtime.encoder_model import AnyModel, EncoderModel
 from langdims_jax.runtime.packing import PADDING
+from langdims_jax.runtime.pooling import MEAN, Pooling
 from langdims_jax.runtime.reading import read_sentences
 
 # Sentences whose sums are on the device at once. Being fixed, it is compiled for only once.
@@ -26,22 +27,25 @@ Totals = Float[Array, "layers+1 batch width"]
 
 
 def embed(
-    model: AnyModel, sentences: Sequence[str], lang: str | None = None, *, final_norm: bool = False
+    model: AnyModel, sentences: Sequence[str], lang: str | None = None, pooling: Pooling = MEAN
 ) -> Float[np.ndarray, "layers+1 sentences width"]:
     """Each sentence's mean vector at every layer, in float32.
 
     Args:
         lang: the sentences' language, which M2M100 and NLLB need for their tag.
-        final_norm: pass the last layer through the model's final norm first, if it has one.
     """
     if isinstance(sentences, str) or not len(sentences):
         raise InputError("Give a list of one or more sentences.")
-    batches = tokenise(model, sentences, lang)
-    return np.concatenate([finish(batch, launch(model, batch, final_norm)) for batch in batches], 1)
+    batches = tokenise(model, sentences, lang, pooling)
+    return np.concatenate([finish(batch, launch(model, batch, pooling)) for batch in batches], 1)
 
 
 def tokenise(
-    model: AnyModel, texts: Sequence[str], lang: str | None, places: Sequence[str] | None = None
+    model: AnyModel,
+    texts: Sequence[str],
+    lang: str | None,
+    pooling: Pooling,
+    places: Sequence[str] | None = None,
 ) -> list[Sentences]:
     """Batches of tokens. Refuses what the model cannot read; `places` label the texts."""
     firsts = range(0, len(texts), BATCH)
@@ -54,21 +58,25 @@ def tokenise(
             f"{unknown / total:.0%} of its tokens are unknown."
         )
     for first, batch in zip(firsts, batches, strict=True):
+        if pooling.skip_first_token:
+            batch.is_text[batch.starts[batch.lengths > 0]] = False
         # Only the suspects are looked at one by one.
         suspect = (batch.lengths > model.longest_input) | (batch.text_lengths == 0)
         suspect |= batch.tokens.max(initial=0) >= model.config.vocab_size
         for row in np.flatnonzero(suspect).tolist():
             place = places[first + row] if places else f"Sentence {first + row + 1}"
-            tokens = batch.split()[row].tolist() if batch.text_lengths[row] else []
-            model.require_readable(tokens, f"{place}: the text {texts[first + row][:30]!r}")
+            label = f"{place}: the text {texts[first + row][:30]!r}"
+            if not batch.text_lengths[row]:
+                raise InputError(f"{label} has no token to average.")
+            model.require_readable(batch.split()[row].tolist(), label)
     return batches
 
 
-def launch(model: AnyModel, batch: Sentences, final_norm: bool) -> Totals:
+def launch(model: AnyModel, batch: Sentences, pooling: Pooling) -> Totals:
     """Starts the work for a batch. On an accelerator it returns before that is done."""
     config, starts, counts = model.config, batch.starts, batch.text_lengths
     norm = None
-    if final_norm:
+    if pooling.final_norm:
         norm = (model.encoder if isinstance(model, EncoderModel) else model.decoder.vocabulary).norm
     totals = jnp.zeros((config.layers + 1, BATCH, config.width), device=model.everywhere)
     for states, owners, positions in read_sentences(model, batch):

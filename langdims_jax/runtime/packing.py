@@ -22,7 +22,7 @@ class Rows(NamedTuple):
 
 
 def pack_rows(sentences: Sentences, sizes: Sequence[int]) -> Iterator[Rows]:
-    """Steps of one of `sizes` tokens. A step's rows are as long as the longest sentence left needs."""
+    """Steps of one of `sizes` tokens, whose rows hold the longest sentence that is left."""
     waiting = np.argsort(sentences.lengths, kind="stable").tolist()
     lengths, starts = sentences.lengths[waiting].tolist(), sentences.starts
     while waiting:

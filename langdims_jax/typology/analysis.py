@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.runtime.pooling import MEAN, Pooling
 
 VARIANCE = 0.99
 PICTURED = ("81A", "138A")  # the paper's two t-SNE figures
@@ -29,7 +30,6 @@ class Analysis:
         draws: how many shuffles of each feature; 0 for none. The default suits the device.
         within_families: also shuffle among the languages of each family.
         sentences: use only the first so many.
-        final_norm: pass the last layer through the model's final norm, if it has one.
     """
 
     layers: Sequence[int] | str | None = None
@@ -42,7 +42,7 @@ class Analysis:
     within_families: bool = False
     seed: int = 0
     sentences: int | None = None
-    final_norm: bool = False
+    pooling: Pooling = MEAN
 
     def __post_init__(self) -> None:
         require_variance(self.variance)

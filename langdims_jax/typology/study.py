@@ -81,7 +81,7 @@ def study_typology(
 
     with exclusive(path / RECORD):
         stores = [
-            VectorFolder(folder, each, analysis.final_norm, about)
+            VectorFolder(folder, each, analysis.pooling, about)
             for each, folder in zip(
                 models, _vector_folders(path, embeddings, len(models)), strict=True
             )
@@ -143,7 +143,9 @@ def _settings(
         "sentences": digest([text.sentences for text in texts]),
         "features": {feature.id: feature.values for feature in design.features},
         "groups": {feature.id: feature.group for feature in design.features},
-        **{name: getattr(analysis, name) for name in ("variance", "seed", "final_norm")},
+        "variance": analysis.variance,
+        "seed": analysis.seed,
+        **dataclasses.asdict(analysis.pooling),
     }
 
 

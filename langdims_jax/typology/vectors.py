@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 import logging
 import os
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -19,7 +20,9 @@ from langdims_jax.models.language_tags import MissingLanguage
 from langdims_jax.models.sentences import Sentences
 from langdims_jax.runtime import embedding
 from langdims_jax.runtime.encoder_model import AnyModel
+from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import Fields, claim, digest, exclusive, versions
+from langdims_jax.runtime.pooling import MEAN, Pooling
 from langdims_jax.storage import open_array, open_atomically
 
 PREFERRED_SPLITS = ("devtest", "test", "dev")
@@ -77,9 +80,9 @@ class VectorFolder:
     """Makes the vectors that a folder lacks, and refuses a folder that holds other ones."""
 
     def __init__(
-        self, folder: Path, model: AnyModel, final_norm: bool = False, about: Fields | None = None
+        self, folder: Path, model: AnyModel, pooling: Pooling, about: Fields | None = None
     ) -> None:
-        self._folder, self._model, self._final_norm = folder, model, final_norm
+        self._folder, self._model, self._pooling = folder, model, pooling
         self._about = {"model": model.describe(), **(about or {}), "versions": versions()}
         self._waiting: dict[Path, tuple[Text, list[Sentences]]] = {}
         self.paths: dict[str, Path] = {}
@@ -99,7 +102,9 @@ class VectorFolder:
             else:
                 places = [f"{text.origin}, line {line}" for line in text.lines]
                 try:
-                    batches = embedding.tokenise(self._model, text.sentences, text.name, places)
+                    batches = embedding.tokenise(
+                        self._model, text.sentences, text.name, self._pooling, places
+                    )
                 except MissingLanguage as error:
                     lacking[text.name] = str(error)
                     continue
@@ -119,6 +124,12 @@ class VectorFolder:
         self._waiting.clear()
         if not waiting:
             return
+        first = next(iter(waiting.values()))[1][0]
+        if isinstance(self._model, LanguageModel) and first.is_text[0]:
+            _log.warning(
+                "This model has no BOS, so its first token's massive activations may swamp the "
+                "means of middle layers. --skip_first_token leaves that token out."
+            )
         tokens = sum(len(batch.tokens) for _, batches in waiting.values() for batch in batches)
         saves: collections.deque[concurrent.futures.Future] = collections.deque()
         with (
@@ -145,7 +156,7 @@ class VectorFolder:
         self, batches: Sequence[Sentences], bar: tqdm
     ) -> Iterator[tuple[Sentences, embedding.Totals]]:
         for batch in batches:
-            yield batch, embedding.launch(self._model, batch, self._final_norm)
+            yield batch, embedding.launch(self._model, batch, self._pooling)
             bar.update(len(batch.tokens))
 
     def _save(
@@ -167,7 +178,7 @@ class VectorFolder:
             "model": self._model.checkpoint.fingerprint,
             "dtype": self._model.dtype.name,
             "sentences": digest(text.sentences),
-            "final_norm": self._final_norm,
+            **dataclasses.asdict(self._pooling),
         }
         skipped = sorted(set(range(1, text.lines[-1])).difference(text.lines))
         about = {"origin": text.origin, "skipped_lines": skipped, **self._about}
@@ -182,7 +193,7 @@ def embed_corpus(
     *,
     split: str | None = None,
     sentences: int | None = None,
-    final_norm: bool = False,
+    pooling: Pooling = MEAN,
     about: Fields | None = None,
 ) -> dict[str, Path]:
     """Writes `<lang>.npy`, of shape (layers + 1, sentences, width), for each language that `out`
@@ -193,7 +204,7 @@ def embed_corpus(
         sentences: use only the first so many.
         about: anything more to record with the vectors.
     """
-    folder = VectorFolder(Path(out).expanduser(), model, final_norm, about)
+    folder = VectorFolder(Path(out).expanduser(), model, pooling, about)
     lacking = folder.request(read_texts(corpus, langs, split, limit=sentences))
     if lacking and (langs is not None or not folder.paths):
         raise InputError(" ".join(lacking.values()))

@@ -88,12 +88,17 @@ def read_wals(wals: str | os.PathLike[str] = "wals") -> Wals:
         )
         for _, row in _rows(folder / "languages.csv", "id", "name")
     }
+    language_ids, feature_ids = ({key.casefold(): key for key in x} for x in (languages, features))
     values: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for place, row in _rows(folder / "values.csv", "language_id", "parameter_id", "value"):
-        language, feature = row["language_id"], row["parameter_id"]
-        if language not in languages or feature not in features:
+        given = row["language_id"], row["parameter_id"]
+        language, feature = (
+            language_ids.get(given[0].casefold()),
+            feature_ids.get(given[1].casefold()),
+        )
+        if not language or not feature:
             raise InputError(
-                f"{place}: the language {language!r} or feature {feature!r} is unknown."
+                f"{place}: the language {given[0]!r} or feature {given[1]!r} is unknown."
             )
         if row["value"] not in ("", "?"):  # CLDF's marks for a missing value
             value = codes.get(row["code_id"] or f"{feature}-{row['value']}") or row["value"]

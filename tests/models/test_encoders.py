@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 
 import langdims_jax as ld
@@ -13,7 +14,7 @@ from langdims_jax.models.sentences import Sentences
 from langdims_jax.runtime import embedding
 from langdims_jax.runtime.packing import PADDING, pack_rows
 from tests.encoders import EncoderOracle, make_encoder
-from tests.helpers import ENGLISH, FRENCH, SAMPLE, relative_error
+from tests.helpers import ENGLISH, FRENCH, SAMPLE, make_tokenizer, relative_error
 
 TAGS = {"bert": None, "xlm-roberta": None, "m2m_100": "fr", "nllb": "fra_Latn"}
 TEXTS = [*FRENCH[:12], "a", " ".join(FRENCH)[:190]]  # several steps, and two lengths of row
@@ -35,7 +36,7 @@ def test_states_and_means_match_transformers(kind, folders):
     assert abs(states - oracle.states(TEXTS[-1], TAGS[kind])[0]).max() < 1e-4 * abs(states).max()
     for final_norm in (False, True):
         expected = np.stack([oracle.mean(text, TAGS[kind], final_norm) for text in TEXTS], 1)
-        found = ld.embed(model, TEXTS, "fra", final_norm=final_norm)
+        found = ld.embed(model, TEXTS, "fra", ld.Pooling(final_norm))
         assert max(map(relative_error, found, expected)) < 1e-5
 
 
@@ -72,12 +73,23 @@ def test_a_vector_is_the_same_in_any_batch_and_on_several_devices(folders, monke
 
 def test_a_decoder_is_pooled_without_its_bos(tiny, oracle):
     found = ld.embed(tiny, ENGLISH[:20])
-    normed = ld.embed(tiny, ENGLISH[:20], final_norm=True)
+    normed = ld.embed(tiny, ENGLISH[:20], pooling=ld.Pooling(final_norm=True))
     for row in (0, 19):
         states = oracle.states(oracle.tokenizer(ENGLISH[row]).input_ids)[:-1, 1:]
         assert max(map(relative_error, found[:, row], states.mean(1))) < 1e-4
         last = oracle.model.model.norm(torch.tensor(states[-1])).detach().numpy()
         assert relative_error(normed[-1, row], last.mean(0)) < 1e-4
+
+
+def test_the_first_token_of_a_decoder_without_bos_can_be_skipped(tiny_folder, tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.ByteLevel()
+    tokenizer.save_pretrained(shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True))
+    model = ld.load_model(tmp_path, dtype="float32")
+    states = ld.hidden_states(model, ENGLISH[0])
+    for skip in (False, True):
+        found = ld.embed(model, ENGLISH[:2], pooling=ld.Pooling(skip_first_token=skip))
+        assert relative_error(found[:, 0], states[:, int(skip) :].mean(1)) < 1e-5
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -123,7 +135,7 @@ def test_language_tags(kind, lang, tag, folders):
         ("bert", ["አማርኛ ቋንቋ ነው"] * 3, "am", "cannot read am: 100% of its tokens are unknown"),
         ("bert", ["a", "a" + " a" * 198], None, "Sentence 2.* 201 tokens.* 200"),
         ("xlm-roberta", ["a" * 196], None, "199 tokens.* 198"),
-        ("bert", ["a", " "], None, "Sentence 2.* is empty"),
+        ("bert", ["a", " "], None, "Sentence 2.* has no token"),
         ("bert", "one text", None, "list"),
     ],
 )

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -149,3 +150,14 @@ def test_the_tree_and_the_map_follow_the_data():
     )
     first, second = tsne_by_value(vectors, [(0, 1), (2, 3)], 0, 0)
     assert np.linalg.norm(first.mean(0) - second.mean(0)) > 4 * first.std(0).max()
+
+
+def test_the_manuals_example_runs(bert, corpus, wals, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "typology.md").read_text("utf-8")
+    [code] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    for name, path in {"google-bert/.*?": bert, "flores101": corpus, "wals": wals}.items():
+        code = re.sub(f'"{name}"', repr(str(path)), code)
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {})
+    assert len(names["last"]) == 6
+    assert "t-SNE of 138A" in Path("study/report.html").read_text("utf-8")
