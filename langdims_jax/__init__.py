@@ -11,8 +11,13 @@ __version__ = "0.3.0"
 if TYPE_CHECKING:
     from langdims_jax.data.corpus import read_corpus as read_corpus
     from langdims_jax.errors import InputError as InputError
+    from langdims_jax.finetune.run import finetune_model as finetune_model
+    from langdims_jax.finetune.training import Materials as Materials
+    from langdims_jax.finetune.training import Training as Training
+    from langdims_jax.finetune.translation import translate as translate
     from langdims_jax.metrics.scores import Scores as Scores
     from langdims_jax.metrics.scores import score as score
+    from langdims_jax.report.finetune import write_finetune_report as write_finetune_report
     from langdims_jax.report.lens import save_lens as save_lens
     from langdims_jax.report.steering import write_report as write_report
     from langdims_jax.report.typology import write_typology_report as write_typology_report
@@ -26,6 +31,8 @@ if TYPE_CHECKING:
     from langdims_jax.runtime.pooling import Pooling as Pooling
     from langdims_jax.runtime.reading import hidden_states as hidden_states
     from langdims_jax.runtime.reading import logits as logits
+    from langdims_jax.runtime.t5_model import TranslationModel as TranslationModel
+    from langdims_jax.runtime.t5_model import load_translator as load_translator
     from langdims_jax.steering.control import Control as Control
     from langdims_jax.steering.control import load_control as load_control
     from langdims_jax.steering.edits import Steering as Steering
@@ -60,6 +67,7 @@ _MODULES = {
     "InputError": "errors",
     "LanguageModel": "runtime.model",
     "Lens": "steering.lens",
+    "Materials": "finetune.training",
     "PAPER_DECODING": "runtime.decoding",
     "Pooling": "runtime.pooling",
     "Recipe": "steering.recipe",
@@ -69,16 +77,20 @@ _MODULES = {
     "Study": "typology.study",
     "SweepFolder": "steering.sweeps.folder",
     "Task": "steering.sweeps.task",
+    "Training": "finetune.training",
+    "TranslationModel": "runtime.t5_model",
     "embed": "runtime.embedding",
     "embed_corpus": "typology.vectors",
     "fill_template": "steering.templates",
     "find_control": "steering.find",
+    "finetune_model": "finetune.run",
     "generate": "steering.generation",
     "hidden_states": "runtime.reading",
     "linear_cka": "typology.svcca",
     "load_control": "steering.control",
     "load_encoder": "runtime.encoder_model",
     "load_model": "runtime.model",
+    "load_translator": "runtime.t5_model",
     "logit_lens": "steering.lens",
     "logits": "runtime.reading",
     "overwrite": "steering.edits",
@@ -91,6 +103,8 @@ _MODULES = {
     "svcca": "typology.svcca",
     "svcca_matrix": "typology.batched",
     "sweep": "steering.sweeps.run",
+    "translate": "finetune.translation",
+    "write_finetune_report": "report.finetune",
     "write_report": "report.steering",
     "write_typology_report": "report.typology",
 }

@@ -1,11 +1,8 @@
 """`langdims generate`."""
 
-from pathlib import Path
-
 from absl import flags
 
 from langdims_jax.cli import options
-from langdims_jax.errors import InputError, require_range
 from langdims_jax.runtime.decoding import Decoding
 
 
@@ -13,8 +10,7 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_model_flags(values)
     define, text = options.definer(values), flags.DEFINE_string
     integer, real = flags.DEFINE_integer, flags.DEFINE_float
-    define(text, "prompts", None, "A text file with a prompt a line, or a table with `prompt`.")
-    define(flags.DEFINE_multi_string, "prompt", None, "A prompt; repeatable.")
+    options.define_prompt_flags(values)
     define(text, "template", None, "Put each prompt, or `source`, into plain, paper or this text.")
     define(
         text,
@@ -23,7 +19,6 @@ def define_flags(values: flags.FlagValues) -> None:
         "The language that a named template speaks of. Default: the control's.",
     )
     define(flags.DEFINE_bool, "chat", False, "Wrap each prompt in the model's chat template.")
-    define(text, "out", None, "The JSON Lines file to write. Without it, outputs are printed.")
     options.define_control_flags(values)
     options.define_decoding_flags(values, Decoding())
     define(real, "temperature", Decoding.temperature, "0 is greedy; above it, tokens are sampled.")
@@ -34,25 +29,12 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model")
-    if bool(values.prompts) == bool(values.prompt):
-        raise InputError("Give either --prompts or --prompt.")
     overrides = options.control_overrides(values)
-    if values.batch_size is not None:
-        require_range("batch_size", values.batch_size, 1)
     given = options.fields_of(Decoding, values)
     given["stop"] = [options.with_newlines(text) for text in values.stop or ()]
     decoding = Decoding(**given)
     template = values.template and options.with_newlines(values.template)
-
-    from langdims_jax.data.prompts import read_prompts
-    from langdims_jax.data.tables import Row
-
-    columns = ("source", "prompt") if template else ("prompt",)
-    if values.prompts:
-        rows = read_prompts(options.as_path(values.prompts), columns)
-    else:
-        typed = enumerate(values.prompt, 1)
-        rows = [Row(Path("--prompt"), number, {columns[0]: text}) for number, text in typed]
+    rows = options.prompt_rows(values, ("source", "prompt") if template else ("prompt",))
 
     from tqdm import tqdm
 

@@ -23,6 +23,8 @@ COMMANDS = {
     "embed": "Save each layer's mean vector of every sentence of a corpus.",
     "svcca": "Compare two matrices whose rows are the same samples: SVCCA, PWCCA and CKA.",
     "typology": "Measure how WALS features show in a model's sentence vectors.",
+    "finetune": "Train mT5 or another T5 to translate, from a few hundred sentence pairs or more.",
+    "translate": "Translate with a fine-tuned model.",
 }
 _OPERANDS = {"svcca": ("A.npy", "B.npy")}
 
@@ -77,7 +79,7 @@ def main() -> None:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
     return f"usage: langdims COMMAND --flag=value\n\n{commands}\n\nSee langdims COMMAND --help."
 
 

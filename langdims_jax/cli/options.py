@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from langdims_jax.errors import InputError
+from langdims_jax.errors import InputError, require_range
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.pooling import Pooling
 from langdims_jax.steering.recipe import POSITIONS
 
 if TYPE_CHECKING:
+    from langdims_jax.data.tables import Row
     from langdims_jax.runtime.encoder_model import AnyModel
     from langdims_jax.runtime.model import LanguageModel
 
@@ -31,12 +32,37 @@ def _define(values: flags.FlagValues, kind: Callable[..., Any], *arguments: Any)
     kind(*arguments, flag_values=values, module_name=__name__)
 
 
-def define_model_flags(values: flags.FlagValues, default: str | None = None) -> None:
+def define_model_flags(
+    values: flags.FlagValues, default: str | None = None, split: bool = True
+) -> None:
     define = definer(values)
     define(flags.DEFINE_string, "model", default, "A Hugging Face Hub id or a folder.")
     define(flags.DEFINE_string, "revision", None, "A branch, tag or commit on the Hub.")
     define(flags.DEFINE_string, "dtype", None, "float32 or bfloat16. The default suits the device.")
-    define(flags.DEFINE_integer, "devices", 1, "How many devices each layer is split over.")
+    if split:
+        define(flags.DEFINE_integer, "devices", 1, "How many devices each layer is split over.")
+
+
+def define_prompt_flags(values: flags.FlagValues) -> None:
+    define, text = definer(values), flags.DEFINE_string
+    define(text, "prompts", None, "A text file with a prompt a line, or a table with `prompt`.")
+    define(flags.DEFINE_multi_string, "prompt", None, "A prompt; repeatable.")
+    define(text, "out", None, "The JSON Lines file to write. Without it, outputs are printed.")
+
+
+def prompt_rows(values: flags.FlagValues, columns: Sequence[str]) -> list["Row"]:
+    if bool(values.prompts) == bool(values.prompt):
+        raise InputError("Give either --prompts or --prompt.")
+    if values.batch_size is not None:
+        require_range("batch_size", values.batch_size, 1)
+
+    from langdims_jax.data.prompts import read_prompts
+    from langdims_jax.data.tables import Row
+
+    if values.prompts:
+        return read_prompts(as_path(values.prompts), columns)
+    typed = enumerate(values.prompt, 1)
+    return [Row(Path("--prompt"), number, {columns[0]: text}) for number, text in typed]
 
 
 def define_vector_flags(values: flags.FlagValues) -> None:

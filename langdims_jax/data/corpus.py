@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from langdims_jax.data.downloads import locate
-from langdims_jax.data.languages import find_language, language_code, language_name
+from langdims_jax.data.languages import find_language, language_code, language_key, language_name
 from langdims_jax.data.tables import TABLE_SUFFIXES, Row, read_table
 from langdims_jax.data.text import read_lines
 from langdims_jax.errors import InputError
@@ -24,15 +24,15 @@ class Corpus:
 
     def __getitem__(self, lang: str) -> list[str]:
         """A language's sentences, without the blank lines."""
-        return [line for line in self.lines[language_code(lang)] if line.strip()]
+        return [line for line in self.lines[language_key(lang)] if line.strip()]
 
     def has(self, code: str) -> bool:
         return any(line.strip() for line in self.lines.get(code, ()))
 
     def pairs(self, source: str, target: str) -> list[tuple[str, str]]:
         """The aligned sentences of two languages, where both have text."""
-        first, second = codes = language_code(source), language_code(target)
-        self._require_aligned(codes, " If they are not translations, use the monolingual setting.")
+        first, second = codes = language_key(source), language_key(target)
+        self.require_aligned(codes, " If they are not translations, use the monolingual setting.")
         aligned = zip(self.lines[first], self.lines[second], strict=True)
         return [(a, b) for a, b in aligned if a.strip() and b.strip()]
 
@@ -43,7 +43,7 @@ class Corpus:
         aligned. Other files are refused if they must be `parallel`.
         """
         if parallel:
-            self._require_aligned(codes, "")
+            self.require_aligned(codes)
         kept = {c: [n for n, line in enumerate(self.lines[c]) if line.strip()] for c in codes}
         if len({len(self.lines[code]) for code in codes}) > 1:
             return kept
@@ -52,7 +52,7 @@ class Corpus:
             raise InputError("No line of the corpus has text in all of the languages.")
         return dict.fromkeys(codes, common)
 
-    def _require_aligned(self, codes: Sequence[str], advice: str) -> None:
+    def require_aligned(self, codes: Sequence[str], advice: str = "") -> None:
         first = codes[0]
         for code in codes:
             if len(self.lines[code]) != len(self.lines[first]):
@@ -72,8 +72,9 @@ def corpus_languages(corpus: str | os.PathLike[str], split: str | None = None) -
         # "txt" and "dev" are language codes too, so look for files that differ in one part only.
         sets: dict[Path, list[str]] = {}
         for file in _text_files(path):
-            for name, rest in _languages_named(file) if not split or _in_split(file, split) else ():
-                sets.setdefault(rest, []).append(name)
+            for name, rest in _name_parts(file):
+                if find_language(name) and (not split or _in_split(file, split)):
+                    sets.setdefault(rest, []).append(name)
         names = max(sets.values(), key=len, default=[])
     else:
         rows = _read_rows(
@@ -98,6 +99,7 @@ def read_corpus(
     optional: Iterable[str] = (),
     split: str | None = None,
     preferred: Sequence[str] = _DEFAULT_SPLITS,
+    any_name: bool = False,
 ) -> Corpus:
     """Reads `langs`, and those of `optional` that the corpus has.
 
@@ -105,9 +107,10 @@ def read_corpus(
         corpus: a folder, a table, "sample", "flores101" or "flores200".
         split: which files to take where a language has several, such as "devtest".
         preferred: without a `split`, the first of these that there is.
+        any_name: take names that are no known language as they are.
     """
     path = locate(os.fspath(corpus))
-    required = [language_code(lang) for lang in langs]
+    required = [(language_key if any_name else language_code)(lang) for lang in langs]
     codes = list(dict.fromkeys(required + [language_code(lang) for lang in optional]))
     found = (
         _read_folder(path, codes, split, preferred) if path.is_dir() else _read_columns(path, codes)
@@ -130,8 +133,8 @@ def _read_folder(
     for file in _text_files(folder):
         if split and not _in_split(file, split):
             continue
-        for name, rest in _languages_named(file):
-            if (code := language_code(name)) not in codes:
+        for name, rest in _name_parts(file):
+            if (code := language_key(name)) not in codes:
                 continue
             if (other := named.setdefault(code, {}).setdefault(rest, file)) != file:
                 raise InputError(f"{folder}: {other} and {file} name one language.")
@@ -147,11 +150,11 @@ def _read_folder(
     )
 
 
-def _languages_named(file: Path) -> Iterator[tuple[str, Path]]:
+def _name_parts(file: Path) -> Iterator[tuple[str, Path]]:
     parts = file.name.split(".")
     for part in parts:
         is_pair = "-" in part and set(part.split("-")) & set(parts)  # as in train.en-de.de
-        if find_language(part) and not is_pair:
+        if not is_pair:
             yield part, file.parent / ".".join(other for other in parts if other != part)
 
 
@@ -193,12 +196,12 @@ def _read_rows(path: Path, header_score: Callable[[Sequence[str]], int], wanted:
 def _read_columns(path: Path, codes: Sequence[str]) -> Corpus:
     rows = _read_rows(
         path,
-        lambda cells: len(set(map(find_language, cells)).intersection(codes)),
+        lambda cells: len(set(map(language_key, cells)).intersection(codes)),
         " or ".join(map(language_name, codes)),
     )
     columns: dict[str, str] = {}
     for name in dict.fromkeys(name for row in rows for name in row.fields):
-        if not (code := find_language(name)) or code not in codes:
+        if (code := language_key(name)) not in codes:
             continue
         if columns.setdefault(code, name) != name:
             raise InputError(f"{path}: the columns {columns[code]} and {name} name one language.")

@@ -13,7 +13,11 @@ from langdims_jax.errors import InputError
 from langdims_jax.storage import cache_folder
 
 SAMPLE = Path(__file__).parent / "sample"
+CORPORA = ("sample", "flores101", "flores200")
+_ALT = "https://www2.nict.go.jp/astrec-att/member/mutiyama/ALT"
+COMPANIONS = {"alt": [f"{_ALT}/URL-train.txt"]}  # files that a release keeps outside its archive
 RELEASES = {
+    "alt": f"{_ALT}/ALT-Parallel-Corpus-20191206.zip",
     "flores101": "https://dl.fbaipublicfiles.com/flores101/dataset/flores101_dataset.tar.gz",
     "flores200": "https://dl.fbaipublicfiles.com/nllb/flores200_dataset.tar.gz",
     "wals": "https://github.com/cldf-datasets/wals/archive/refs/tags/v2020.4.tar.gz",
@@ -23,9 +27,7 @@ RELEASES = {
 _TEST_SET_ALIASES = {"wmt": ("wmt18", "wmt14"), "iwslt2017": ("iwslt17",)}
 
 
-def locate(
-    given: str, names: Sequence[str] = ("sample", "flores101", "flores200"), kind: str = "corpus"
-) -> Path:
+def locate(given: str, names: Sequence[str] = CORPORA, kind: str = "corpus") -> Path:
     """The path that is meant by a path, or by one of `names`. A path that exists wins."""
     path, name = Path(given).expanduser(), given.casefold()
     if given and path.exists():
@@ -48,7 +50,12 @@ def _fetch(name: str) -> Path:
             archive, unpacked = Path(work, "archive"), Path(work, "unpacked")
             try:
                 pooch.HTTPDownloader(progressbar=True)(RELEASES[name], archive, None)
-                shutil.unpack_archive(archive, unpacked, "gztar", filter="data")
+                if RELEASES[name].endswith(".zip"):
+                    shutil.unpack_archive(archive, unpacked, "zip")
+                else:
+                    shutil.unpack_archive(archive, unpacked, "gztar", filter="data")
+                for url in COMPANIONS.get(name, ()):
+                    pooch.HTTPDownloader()(url, unpacked / url.rpartition("/")[2], None)
             except (OSError, EOFError, tarfile.TarError) as error:
                 raise InputError(
                     f"Could not fetch {RELEASES[name]}: {error}. Try again, or unpack it yourself "

@@ -34,8 +34,13 @@ def find_language(name: str) -> str | None:
     return base.to_tag() if usual else f"{base.to_tag()}-{script}"
 
 
+def language_key(name: str) -> str:
+    """The code, or for a language that has none, its name in lower case."""
+    return find_language(name) or name.strip().casefold()
+
+
 def language_name(code: str) -> str:
-    return langcodes.Language.get(code).display_name()
+    return langcodes.Language.get(code).display_name() if find_language(code) else code
 
 
 def _from_code(name: str) -> langcodes.Language | None:

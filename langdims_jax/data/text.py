@@ -1,8 +1,12 @@
 """Reads text files."""
 
+import re
 from pathlib import Path
 
 from langdims_jax.errors import InputError
+
+# Thai, Lao, Tibetan and Myanmar; Khmer; kana; Han; Yi.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u31ff\u3400-\u9fff\ua000-\ua48f]")
 
 
 def read_text(path: Path) -> str:
@@ -24,3 +28,8 @@ def read_lines(path: Path) -> list[str]:
     # Not splitlines, which also splits at U+2028 and would shift aligned files.
     text = read_text(path).rstrip()
     return [line.strip() for line in text.split("\n")] if text else []
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether half of its letters or more are of a script that puts no spaces between words."""
+    return 2 * len(_UNSPACED.findall(text)) >= max(1, sum(map(str.isalpha, text)))

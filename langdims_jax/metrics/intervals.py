@@ -1,7 +1,7 @@
 """Bootstrap intervals. The unit is a source sentence, with all of its outputs."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,11 @@ class Estimate(NamedTuple):
 class Bootstrap:
     """Resamples (source, counts) rows. Sets with the same sources get the same draws."""
 
-    def __init__(self, rows: Iterable[tuple[str, Counts]]) -> None:
+    def __init__(
+        self,
+        rows: Iterable[tuple[str, Counts]],
+        score: Callable[[Counts], dict[str, np.ndarray]] = headline,
+    ) -> None:
         by_source: dict[str, Counts] = {}
         for source, counts in rows:
             by_source[source] = by_source.get(source, 0) + counts
@@ -32,7 +36,7 @@ class Bootstrap:
         self.totals = table.sum(0)
         sums = [draws @ table for draws in np.split(_draws(len(table)), 10)]
         # The sample itself comes first.
-        self._scores = headline(np.concatenate([self.totals[None], *sums]))
+        self._scores = score(np.concatenate([self.totals[None], *sums]))
 
     def estimate(self, name: str) -> Estimate:
         return _summarise(self._scores[name])

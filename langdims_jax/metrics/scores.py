@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics import BLEU, CHRF, TER
 
 from langdims_jax.data.languages import language_code
 from langdims_jax.errors import InputError
@@ -58,7 +58,7 @@ class Judgement(NamedTuple):
 
     @property
     def chrf(self) -> float:
-        return float(_chrf(np.array(self.counts[_CHARACTERS])))
+        return float(chrf_of(np.array(self.counts[_CHARACTERS])))
 
 
 def judge(
@@ -75,7 +75,7 @@ def judge(
     counts: list[float] = [1, int(success), *(int(name in shown) for name in FAILURES)]
     counts += [0] * (_CHARACTERS.stop - len(counts))
     if reference is not None:
-        counts[_CHARACTERS] = _character_counts(output, reference)
+        counts[_CHARACTERS] = character_counts(output, reference)
         if success:
             bleu = _bleu(code).sentence_score(output, [reference])
             counts[_SENTENCE_BLEU] = bleu.score
@@ -90,7 +90,7 @@ def headline(totals: Counts) -> dict[str, Float[np.ndarray, "*sets"]]:
         "acc": 100 * successes / np.maximum(outputs, 1),
         "bleu": bleu / np.maximum(successes, 1),
         "acc_x_bleu": bleu / np.maximum(outputs, 1),
-        "chrf": _chrf(totals[..., _CHARACTERS]),
+        "chrf": chrf_of(totals[..., _CHARACTERS]),
     }
 
 
@@ -141,21 +141,27 @@ def score(
 
 def signatures(codes: Sequence[str]) -> tuple[str, ...]:
     """sacrebleu's record of how these languages are scored."""
-    metrics = [("BLEU", _bleu(code)) for code in set(codes)] + [("chrF", _CHRF)]
-    for _, metric in metrics:
-        metric.sentence_score("", [""])  # it learns the number of references from a use
-    return tuple(sorted({f"{name}|{metric.get_signature()}" for name, metric in metrics}))
+    return tuple(sorted({signature(), *(signature(_bleu(code)) for code in set(codes))}))
+
+
+def signature(metric: BLEU | CHRF | TER = _CHRF) -> str:
+    metric.corpus_score([""], [[""]])  # it learns the number of references from a use
+    return f"{'chrF' if metric is _CHRF else type(metric).__name__}|{metric.get_signature()}"
+
+
+def bleu_tokenizer(code: str) -> str:
+    return _TOKENIZERS.get(code.partition("-")[0], "13a")
 
 
 def sentence_chrf(output: str, reference: str) -> float:
-    return float(_chrf(np.array(_character_counts(output, reference))))
+    return float(chrf_of(np.array(character_counts(output, reference))))
 
 
-def _character_counts(output: str, reference: str) -> list[float]:
+def character_counts(output: str, reference: str) -> list[float]:
     return _CHRF._extract_corpus_statistics([output], [[reference]])[0]
 
 
-def _chrf(counts: Float[np.ndarray, "*sets 18"]) -> Float[np.ndarray, "*sets"]:
+def chrf_of(counts: Float[np.ndarray, "*sets 18"]) -> Float[np.ndarray, "*sets"]:
     """sacrebleu's chrF for many sets at once: F2 of the mean n-gram precision and recall."""
     made, wanted, matched = (counts[..., part::3] for part in range(3))
     orders = np.maximum(((made > 0) & (wanted > 0)).sum(-1), 1)
@@ -165,4 +171,4 @@ def _chrf(counts: Float[np.ndarray, "*sets 18"]) -> Float[np.ndarray, "*sets"]:
 
 @functools.cache
 def _bleu(code: str) -> BLEU:
-    return BLEU(tokenize=_TOKENIZERS.get(code.partition("-")[0], "13a"), effective_order=True)
+    return BLEU(tokenize=bleu_tokenizer(code), effective_order=True)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from langdims_jax.models.layers import contract
+from langdims_jax.models.layers import Dropout, contract
 
 SCRATCH_SLOT = 0
 """Padding writes here, and masked keys are read from here."""
@@ -75,13 +75,28 @@ def attend(
     window: int | None,
 ) -> tuple[Float[Array, "tokens heads*head_dim"], KeyValues]:
     """Stores the step's keys and values, then lets each token attend to its sequence so far."""
-    pool = jax.tree.map(lambda stored, x: _store(stored, layout.slots, x), pool, new)
+    pool = store(pool, layout.slots, new)
+    return recall(queries, pool, layout, window), pool
+
+
+def store(pool: KeyValues, slots: Int[Array, " tokens"], new: KeyValues) -> KeyValues:
+    return jax.tree.map(lambda stored, x: _store(stored, slots, x), pool, new)
+
+
+def recall(
+    queries: Float[Array, "tokens heads head_dim"],
+    pool: KeyValues,
+    layout: Layout,
+    window: int | None = None,
+    bias: Float[Array, "distances heads"] | None = None,
+) -> Float[Array, "tokens heads*head_dim"]:
+    """Attends to what the pool holds. The last row of `bias` serves all greater distances."""
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, pool.keys.shape[1], -1, head_dim) / math.sqrt(head_dim)
     tiled = (grouped[layout.tiles], layout.positions[layout.tiles], layout.tables, layout.reach)
     blocks = [x.reshape(-1, layout.block, *x.shape[1:]) for x in tiled]
-    attended = jax.lax.map(lambda block: _attend_block(pool, layout.chunk, window, *block), blocks)
-    return attended.reshape(-1, heads * head_dim)[layout.places], pool
+    attended = jax.lax.map(lambda x: _attend_block(pool, layout.chunk, window, bias, *x), blocks)
+    return attended.reshape(-1, heads * head_dim)[layout.places]
 
 
 def attend_within_rows(
@@ -101,19 +116,31 @@ def attend_within_rows(
             queries, keys, values, mask=visible, implementation="cudnn"
         )
         return fused.reshape(tokens, -1)
-    # On a CPU this takes half the time of the library's version, which keeps the heads inside.
-    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
-    scores = contract("rhqd,rhkd->rhqk", queries, keys) / math.sqrt(head_dim)
-    scores = jnp.where(visible, scores, -jnp.inf)
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-    attended = contract("rhqk,rhkd->rhqd", weights, values) / weights.sum(-1, keepdims=True)
-    return attended.swapaxes(1, 2).reshape(tokens, -1)
+    bias = jnp.where(visible, 0.0, -jnp.inf)
+    return attend_densely(queries, KeyValues(keys, values), bias, scale=head_dim**-0.5)
+
+
+def attend_densely(
+    queries: Float[Array, "rows queries heads head_dim"],
+    seen: KeyValues,
+    bias: Float[Array, "#rows #heads #queries keys"],
+    drop: Dropout | None = None,
+    scale: float = 1.0,
+) -> Float[Array, "rows*queries heads*head_dim"]:
+    """On a CPU this takes half the time of the library's version, which keeps the heads inside."""
+    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, *seen))
+    scores = contract("rhqd,rhkd->rhqk", queries, keys) * scale + bias
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    attended = contract("rhqk,rhkd->rhqd", drop(weights) if drop else weights, values)
+    attended = (attended / weights.sum(-1, keepdims=True)).swapaxes(1, 2)
+    return attended.reshape(math.prod(attended.shape[:2]), -1)
 
 
 def _attend_block(
     pool: KeyValues,
     chunk: int,
     window: int | None,
+    bias: Float[Array, "distances heads"] | None,
     queries: Queries,
     positions: Int[Array, "tiles queries"],
     tables: Int[Array, "tiles keys"],
@@ -126,7 +153,11 @@ def _attend_block(
         distance = positions[..., None] - key_positions
         visible = (distance >= 0) & (distance < window if window else True)
         keys, values = (_gather(stored, slots) for stored in pool)
-        return _accumulate(state, queries, keys, values, visible)
+        scores = _scores(queries, keys)
+        if bias is not None:
+            by_head = jnp.moveaxis(bias[jnp.clip(distance, 0, len(bias) - 1)], -1, 2)
+            scores += by_head.reshape(scores.shape)
+        return _accumulate(state, scores, values, visible)
 
     zeros = jnp.zeros_like(queries[..., :1])
     state = _Softmax(zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(queries))
@@ -139,12 +170,11 @@ def _attend_block(
 
 def _accumulate(
     state: _Softmax,
-    queries: Queries,
-    keys: Gathered,
+    scores: Scores,
     values: Gathered,
     visible: Bool[Array, "tiles queries keys"],
 ) -> _Softmax:
-    scores = jnp.where(visible[:, :, None, None], _scores(queries, keys), -jnp.inf)
+    scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
     peak = jnp.maximum(state.peak, scores.max(-1, keepdims=True))
     weights, decay = jnp.exp(scores - peak), jnp.exp(state.peak - peak)
     total = state.total * decay + weights.sum(-1, keepdims=True)

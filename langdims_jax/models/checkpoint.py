@@ -15,7 +15,7 @@ from langdims_jax.models.tensors import Tensors, read_pytorch, read_safetensors
 
 _READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_pytorch}
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
-_QUERIES = ("q_proj.weight", "query.weight")
+_QUERIES = ("q_proj.weight", "query.weight", "SelfAttention.q.weight")
 
 
 class Checkpoint:

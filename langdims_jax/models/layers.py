@@ -37,7 +37,43 @@ def project(
         # as fast below 64 tokens. The barriers keep the compiler from swapping them back.
         barrier = jax.lax.optimization_barrier
         return barrier(weight @ barrier(x.T)).T
+    return _product(x, weight)
+
+
+@jax.custom_vjp
+def _product(x: Array, weight: Array) -> Array:
     return contract("ti,oi->to", x, weight)
+
+
+def _product_backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    """Left to itself, JAX would make float32 products of a bfloat16 layer's gradients."""
+    x, weight = saved
+    by_weight = contract("to,ti->oi", gradient, x.astype(weight.dtype))
+    return contract("to,oi->ti", gradient, weight).astype(x.dtype), by_weight.astype(weight.dtype)
+
+
+_product.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _product_backward)
+
+
+class Dropout:
+    """Each call draws a new mask. Without a key it changes nothing."""
+
+    def __init__(self, rate: float, key: Array | None) -> None:
+        self.rate, self._key, self._calls = rate, key if rate else None, itertools.count()
+
+    def keys(self, count: int) -> Array | None:
+        return None if self._key is None else jax.random.split(self._next(self._key), count)
+
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        if self._key is None:
+            return x
+        # Random numbers are dear on a CPU, so each one serves two elements.
+        bits = jax.random.bits(self._next(self._key), (-(-x.size // 2),), jnp.uint32)
+        draws = jnp.concatenate([bits >> 16, bits & 0xFFFF])[: x.size].reshape(x.shape)
+        return jnp.where(draws >= round(self.rate * 65536), x / (1 - self.rate), 0)
+
+    def _next(self, key: Array) -> Array:
+        return jax.random.fold_in(key, next(self._calls))
 
 
 class Linear(nnx.Module):

@@ -23,6 +23,10 @@ class Sentences(NamedTuple):
         lengths = np.array([len(each) for each in ids], int)
         return cls(tokens, is_text, lengths, int(np.count_nonzero(tokens == unknown)))
 
+    @classmethod
+    def of(cls, ids: Sequence[Sequence[int]]) -> "Sentences":
+        return cls.join(ids, [[0] * sum(map(len, ids))], unknown=None)
+
     @property
     def starts(self) -> Int[np.ndarray, " sentences"]:
         return np.cumsum(self.lengths) - self.lengths

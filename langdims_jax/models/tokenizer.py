@@ -39,9 +39,9 @@ class Tokenizer:
         cached = cache_folder("tokenizers") / f"{digest.hexdigest()}.json"
         if not cached.exists():
             write_atomically(cached, self._reference.backend_tokenizer.to_str().encode())
-        self._pipeline = tokenizers.Tokenizer.from_file(str(cached))
-        self._pipeline.no_padding()
-        self._pipeline.no_truncation()
+        self.pipeline = tokenizers.Tokenizer.from_file(str(cached))
+        self.pipeline.no_padding()
+        self.pipeline.no_truncation()
 
     @functools.cached_property
     def _reference(self) -> Any:
@@ -51,26 +51,26 @@ class Tokenizer:
         """With `chat`, each text is a user's turn, and only the template adds special tokens."""
         if chat:
             texts = [self._as_chat(text) for text in texts]
-        encodings = self._pipeline.encode_batch_fast(list(texts), add_special_tokens=not chat)
+        encodings = self.pipeline.encode_batch_fast(list(texts), add_special_tokens=not chat)
         return [_without_second_bos(encoding) for encoding in encodings]
 
     def encode_sentences(self, texts: Sequence[str], lang: str | None = None) -> Sentences:
-        encodings = self._pipeline.encode_batch_fast(list(texts))
+        encodings = self.pipeline.encode_batch_fast(list(texts))
         return Sentences.join(
             [each.ids for each in encodings],
             [each.special_tokens_mask for each in encodings],
-            self._unknown,
+            self.unknown,
         )
 
     @functools.cached_property
-    def _unknown(self) -> int | None:
+    def unknown(self) -> int | None:
         """The special token that a hieroglyph becomes, in a vocabulary that cannot spell it."""
-        added = self._pipeline.get_added_tokens_decoder()
-        ids = self._pipeline.encode("\U00013000", add_special_tokens=False).ids
+        added = self.pipeline.get_added_tokens_decoder()
+        ids = self.pipeline.encode("\U00013000", add_special_tokens=False).ids
         return ids[-1] if ids and ids[-1] in added else None
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
-        return self._pipeline.decode(tokens, skip_special_tokens=not keep_special)
+        return self.pipeline.decode(tokens, skip_special_tokens=not keep_special)
 
     def piece(self, token: int, before: Sequence[int]) -> str:
         """The text that a token adds. Part of a character shows as bytes, unless it ends one."""
@@ -83,7 +83,7 @@ class Tokenizer:
         added = new[len(os.path.commonprefix([old, new])) :]
         if added and _BROKEN not in added:
             return added
-        name = self._pipeline.id_to_token(token) or f"<id {token}>"
+        name = self.pipeline.id_to_token(token) or f"<id {token}>"
         if name.startswith("<") or not set(name) <= _BYTES.keys():
             return name
         return f"<{bytes(map(_BYTES.__getitem__, name)).hex(' ').upper()}>"

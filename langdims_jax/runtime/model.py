@@ -13,6 +13,7 @@ from langdims_jax.models.checkpoint import Checkpoint
 from langdims_jax.models.config import DecoderConfig, parse_config
 from langdims_jax.models.decoder import HEAD, Decoder
 from langdims_jax.models.encoder_config import EncoderConfig
+from langdims_jax.models.t5_config import T5Config
 from langdims_jax.models.tokenizer import Tokenizer
 from langdims_jax.models.weights import count_parameters, fill
 from langdims_jax.runtime import devices as hardware
@@ -20,10 +21,10 @@ from langdims_jax.runtime.programs import Programs
 
 
 class Model:
-    """What decoders and encoders share. Weights are read on first use, so that bad input is
+    """What every kind of model shares. Weights are read on first use, so that bad input is
     refused before that wait."""
 
-    config: DecoderConfig | EncoderConfig
+    config: DecoderConfig | EncoderConfig | T5Config
     longest_input: int
 
     def __init__(

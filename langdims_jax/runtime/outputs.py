@@ -6,7 +6,7 @@ import hashlib
 import importlib.metadata
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +116,25 @@ class RowWriter:
             self._written += 1
         if self._written >= self._total:
             self._journal.unlink(missing_ok=True)
+
+
+def write_rows(
+    path: Path,
+    rows: Sequence[Fields],
+    settings: Fields,
+    about: Fields,
+    make_outputs: Callable[[list[int]], Iterable[tuple[int, str]]],
+    progress: Callable[[int], object],
+) -> int:
+    """Writes each row that `path` lacks with its `output`, and returns how many it had already."""
+    with exclusive(path):
+        writer = RowWriter(path, len(rows), settings, about | {"versions": versions()})
+        missing = writer.missing
+        progress(len(rows) - len(missing))
+        for index, output in make_outputs(missing):
+            writer.add(index, {**rows[index], "output": output})
+            progress(1)
+    return len(rows) - len(missing)
 
 
 def _journal_path(path: Path) -> Path:

@@ -141,4 +141,4 @@ def _read_one(
 ) -> Iterator[Reading]:
     tokens = model.tokens_of(text, lang) if isinstance(text, str) else text
     model.require_readable(tokens, "The text")
-    return read_sentences(model, Sentences.join([tokens], [[0] * len(tokens)], unknown=None))
+    return read_sentences(model, Sentences.of([tokens]))

@@ -11,7 +11,7 @@ from langdims_jax.data.tables import Row
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.outputs import Fields, RowWriter, digest, exclusive, versions
+from langdims_jax.runtime.outputs import Fields, digest, write_rows
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Steering
 from langdims_jax.steering.generation import Job
@@ -74,7 +74,7 @@ class PromptTable:
     def run(self, batch_size: int | None, progress: Progress) -> list[Fields]:
         finished = {}
         for done in self._job.run(batch_size=batch_size):
-            finished[done.request] = self._with_output(done.request, done.text)
+            finished[done.request] = {**self._rows[done.request].fields, "output": done.text}
             progress(1)
         return [finished[index] for index in range(len(finished))]
 
@@ -82,18 +82,14 @@ class PromptTable:
         self, path: Path, flags: Fields, batch_size: int | None, progress: Progress
     ) -> int:
         """Writes the rows that `path` lacks, and returns how many it had already."""
-        about = {"model": self._model.describe(), "flags": flags, "versions": versions()}
-        with exclusive(path):
-            writer = RowWriter(path, len(self._rows), self._settings, about)
-            missing = writer.missing
-            progress(len(self._rows) - len(missing))
-            for done in self._job.run(missing, batch_size):
-                writer.add(done.request, self._with_output(done.request, done.text))
-                progress(1)
-        return len(self._rows) - len(missing)
-
-    def _with_output(self, index: int, output: str) -> Fields:
-        return {**self._rows[index].fields, "output": output}
+        return write_rows(
+            path,
+            [row.fields for row in self._rows],
+            self._settings,
+            {"model": self._model.describe(), "flags": flags},
+            lambda missing: ((x.request, x.text) for x in self._job.run(missing, batch_size)),
+            progress,
+        )
 
 
 def _language(row: Row, default: str | None, control: Control | None) -> str | None:

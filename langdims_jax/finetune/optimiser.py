@@ -1,0 +1,109 @@
+"""The compiled training step: float32 master weights, and one batch over all devices."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float
+
+from langdims_jax.finetune.batches import Batch
+from langdims_jax.finetune.training import Training
+from langdims_jax.models.layers import Dropout
+from langdims_jax.models.t5 import EMBEDDING, HEAD
+from langdims_jax.models.t5_weights import Arrays, Blueprint
+from langdims_jax.runtime.devices import enable_compilation_cache, plan_for
+
+Scalar = Float[Array, ""]
+
+
+class State(NamedTuple):
+    weights: Arrays
+    moments: Any  # Optax's state
+
+
+def schedule(training: Training, steps: int) -> optax.Schedule:
+    """Rises from zero and falls back to it, in straight lines."""
+    rising, peak = min(math.ceil(training.warmup_share * steps), steps - 1), training.learning_rate
+    lines = optax.linear_schedule(0, peak, rising), optax.linear_schedule(peak, 0, steps - rising)
+    return optax.join_schedules(lines, [rising])
+
+
+class Optimiser:
+    def __init__(
+        self, blueprint: Blueprint, training: Training, steps: int, dtype: jnp.dtype, mesh: Mesh
+    ) -> None:
+        enable_compilation_cache()
+        self._blueprint, self._dtype, self._seed = blueprint, dtype, training.seed
+        self._rate = blueprint.config.dropout if training.dropout is None else training.dropout
+        self._is_matrix = {x: "layer_norm" not in x and "bias" not in x for x in blueprint.weights}
+        self._transform = optax.chain(
+            optax.clip_by_global_norm(training.max_grad_norm),
+            optax.adamw(
+                schedule(training, steps), weight_decay=training.weight_decay, mask=self._is_matrix
+            ),
+        )
+        self.shape = training.accumulate, mesh.size
+        self.everywhere = same = NamedSharding(mesh, PartitionSpec())
+        by_device = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names[0]))
+        options = dict(plan_for(dtype).compiler_options or {})
+        if jax.default_backend() == "gpu":  # so that a resumed run gives the same bits
+            options["xla_gpu_exclude_nondeterministic_ops"] = True
+        jit = functools.partial(jax.jit, out_shardings=same, compiler_options=options or None)
+        self.start = jit(
+            lambda weights: State(weights, self._transform.init(weights)), donate_argnums=0
+        )
+        self.step = jit(self._step, in_shardings=(same, by_device, same), donate_argnums=0)
+        self.evaluate = jit(self._evaluate, in_shardings=(same, by_device))
+
+    def abstract_state(self) -> State:
+        """The shapes that a checkpoint is read into."""
+        state = jax.eval_shape(lambda: self.start(self._blueprint.zeros()))
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), state
+        )
+
+    def gradients(self, weights: Arrays, batch: Batch, key: Array | None) -> tuple[Scalar, Arrays]:
+        """Of the mean loss over the batch's target tokens."""
+
+        def of_part(part: Batch, number: Array | int) -> tuple[Scalar, Arrays]:
+            own = None if key is None else jax.random.fold_in(key, number)
+            return jax.value_and_grad(self._loss)(weights, part, own)
+
+        def add(total: Any, inputs: tuple[Batch, Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, of_part(*inputs)), None
+
+        if len(batch.labels) == 1:
+            return of_part(jax.tree.map(lambda x: x[0], batch), 0)
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights)
+        return jax.lax.scan(add, zeros, (batch, jnp.arange(len(batch.labels))))[0]
+
+    def _step(self, state: State, batch: Batch, number: int) -> tuple[State, Scalar]:
+        """Returns the loss too, or NaN if a gradient is not finite."""
+        key = jax.random.fold_in(jax.random.key(self._seed), number)
+        loss, gradients = self.gradients(state.weights, batch, key)
+        updates, moments = self._transform.update(gradients, state.moments, state.weights)
+        loss = jnp.where(jnp.isfinite(optax.tree.norm(gradients)), loss, jnp.nan)
+        return State(optax.apply_updates(state.weights, updates), moments), loss
+
+    def _evaluate(self, weights: Arrays, batch: Batch) -> Scalar:
+        return jax.lax.map(lambda part: self._loss(weights, part, None), batch).sum()
+
+    def _loss(self, weights: Arrays, part: Batch, key: Array | None) -> Scalar:
+        rounded = self._is_matrix | {EMBEDDING: HEAD not in weights}  # a lookup needs no copy
+        model = self._blueprint.model(
+            {name: x.astype(self._dtype) if rounded[name] else x for name, x in weights.items()}
+        )
+
+        def on_device(hand: Batch, key: Array | None) -> Scalar:
+            logits = model(hand.source, hand.target, Dropout(self._rate, key))
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, hand.labels)
+            return jnp.sum(losses * hand.shares)
+
+        if len(part.labels) == 1:
+            return on_device(jax.tree.map(lambda x: x[0], part), key)
+        keys = None if key is None else jax.random.split(key, len(part.labels))
+        return jax.vmap(on_device)(part, keys).sum()

@@ -1,0 +1,241 @@
+"""A whole run: the data, the stages in turn, and the test."""
+
+import dataclasses
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from langdims_jax.data.languages import ENGLISH, language_key
+from langdims_jax.data.prompts import read_prompts
+from langdims_jax.errors import InputError
+from langdims_jax.finetune import evaluation
+from langdims_jax.finetune.export import write_json
+from langdims_jax.finetune.lexicon import Lexicon, commonest_words, read_lexicon
+from langdims_jax.finetune.pairs import Pair, Splits, read_pairs, sample, split_pairs, tidy
+from langdims_jax.finetune.stage import Stage, run_stage
+from langdims_jax.finetune.training import CHECKPOINT_SECONDS, Materials, Training
+from langdims_jax.finetune.translation import PREPARATION, Preparation, Translation
+from langdims_jax.finetune.vocabulary import Vocabulary
+from langdims_jax.runtime.outputs import (
+    Fields,
+    claim,
+    digest,
+    exclusive,
+    versions,
+    whole_lines,
+    write_csv,
+    write_rows,
+)
+from langdims_jax.runtime.t5_model import TranslationModel
+
+METRICS, VERSION = "metrics.json", 1
+_SHOWN = 200  # test sentences that metrics.json holds, for the report
+_SEARCHED = 50_000  # training pairs in which dictionary words are counted
+_log = logging.getLogger(__name__)
+Runner = Callable[[Stage, TranslationModel, Training, Path], TranslationModel]
+
+
+class Data:
+    """Everything that a run reads, checked before any training."""
+
+    def __init__(self, materials: Materials, seed: int) -> None:
+        self.materials, self.seed = materials, seed
+        self.langs = language_key(materials.source), language_key(materials.target)
+        cleaning = materials.remove_source_spaces, materials.drop_containing
+        pairs, cleaned = read_pairs(materials.corpus, self.langs, materials.split, *cleaning)
+        train, validation, test = split_pairs(sample(pairs, materials.pairs, seed), seed)
+        self.splits = Splits(train, validation[: materials.held_out], test[: materials.held_out])
+        targets = {pair.target for pair in train}
+        self.counts = cleaned | {name: len(x) for name, x in self.splits._asdict().items()}
+        self.counts["test_targets_in_train"] = sum(x.target in targets for x in self.splits.test)
+
+        held_out = [*validation, *test]
+        self.warmup_langs = tuple(
+            map(language_key, materials.warmup_langs or (self.langs[0], ENGLISH))
+        )
+        self.warmup: list[Pair] = []
+        if materials.warmup_corpus:
+            found, _ = read_pairs(materials.warmup_corpus, self.warmup_langs)
+            if set(self.warmup_langs) == set(self.langs):  # it could teach the test's answers
+                barred = {text for pair in held_out for text in pair}
+                found = [pair for pair in found if barred.isdisjoint(pair)]
+            self.warmup = sample(found, materials.warmup_pairs, seed)
+        self.monolingual: list[str] = []
+        if materials.monolingual:
+            rows = read_prompts(Path(materials.monolingual).expanduser(), [materials.target])
+            known = {"", *targets, *(pair.target for pair in held_out)}
+            lines = dict.fromkeys(tidy(row.text(materials.target) or "") for row in rows)
+            self.monolingual = [line for line in lines if line not in known]
+            if not self.monolingual:
+                raise InputError(f"{materials.monolingual} has no sentence that the corpus lacks.")
+        self.lexicon: Lexicon | None = None
+        if materials.lexicon:
+            self.lexicon = read_lexicon(
+                Path(materials.lexicon).expanduser(),
+                materials.lexicon_source or materials.source,
+                materials.lexicon_target or materials.target,
+                materials.lexicon_filter,
+            )
+
+    def settings(self) -> Fields:
+        """The content, so that the files may move."""
+        content: Fields = {
+            "corpus": self.splits,
+            "warmup_corpus": self.warmup,
+            "monolingual": self.monolingual,
+        }
+        content["lexicon"] = self.lexicon and self.lexicon.words
+        return dataclasses.asdict(self.materials) | {key: digest(x) for key, x in content.items()}
+
+    def training_texts(self) -> list[str] | None:
+        """What a trimmed vocabulary is fitted to."""
+        pairs = (*self.splits.train, *self.warmup)
+        return (
+            [*(x for pair in pairs for x in pair), *self.monolingual]
+            if self.materials.trim
+            else None
+        )
+
+
+def finetune_model(
+    model: TranslationModel,
+    materials: Materials,
+    out: str | os.PathLike[str],
+    training: Training | None = None,
+    *,
+    warmup_out: str | os.PathLike[str] | None = None,
+    devices: int | None = None,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    about: Fields | None = None,
+) -> Fields:
+    """Trains and tests, and writes `out`/model and metrics.json, whose content it returns. The
+    same call resumes.
+
+    Args:
+        warmup_out: where the first stage is kept, so that several runs can share it.
+        devices: how many devices share each batch. By default, all.
+        about: anything more to record with the run.
+    """
+    training, folder = training or Training(), Path(out).expanduser()
+    data, stages = Data(materials, training.seed), []
+    _log.info("Pairs: %s.", ", ".join(f"{key} {count}" for key, count in data.counts.items()))
+
+    def run(stage: Stage, start: TranslationModel, how: Training, where: Path) -> TranslationModel:
+        stages.append(run_stage(stage, start, how, where, devices, checkpoint_seconds))
+        if where != folder:  # a finished side stage never resumes
+            shutil.rmtree(where / "checkpoints", ignore_errors=True)
+        return TranslationModel(where / "model", start.dtype.name)
+
+    with exclusive(folder / METRICS):
+        settings = data.settings() | dataclasses.asdict(training)
+        settings |= {"model": model.checkpoint.fingerprint, "dtype": model.dtype.name}
+        about = {"model": model.describe(), **(about or {}), "versions": versions()}
+        made = (METRICS, "report.html", "outputs.csv", "model", "checkpoints/*", "stages/*/*/*")
+        claim(folder / METRICS, settings, about, any(any(folder.glob(name)) for name in made))
+        if data.warmup:
+            where = Path(warmup_out).expanduser() if warmup_out else folder / "stages" / "warmup"
+            once = dataclasses.replace(training, max_epochs=1, patience=1, keep_last=True)
+            model = run(_warmup_stage(data), model, once, where)
+        synthetic = _back_translate(data, model, training, folder, run) if data.monolingual else []
+        model = run(_main_stage(data, model, synthetic), model, training, folder)
+        results = {"version": VERSION, "source": data.langs[0], "target": data.langs[1]}
+        results |= {"data": data.counts, **_test(data, model, folder), "stages": stages, **about}
+        write_json(folder / METRICS, results)
+    return results
+
+
+def task_token(source: str, target: str) -> str:
+    return f"<{source}2{target}>".replace(" ", "_")
+
+
+def _tagged(task: str, pairs: Sequence[Pair]) -> list[Pair]:
+    return [Pair(task + source, target) for source, target in pairs]
+
+
+def _warmup_stage(data: Data) -> Stage:
+    tasks = [task_token(*data.warmup_langs[::-1]), task_token(*data.warmup_langs)]
+    forward = np.random.default_rng([data.seed, 1]).random(len(data.warmup)) < 0.5
+    pairs = [
+        Pair(tasks[1] + first, second) if is_forward else Pair(tasks[0] + second, first)
+        for (first, second), is_forward in zip(data.warmup, forward, strict=True)
+    ]
+    return Stage("warm-up", tasks, pairs, trim_to=data.training_texts())
+
+
+def _back_translate(
+    data: Data, start: TranslationModel, training: Training, folder: Path, run: Runner
+) -> list[Pair]:
+    """Trains the reverse direction, and gives each monolingual sentence a source with it."""
+    task, where = task_token(*data.langs[::-1]), folder / "stages" / "reverse"
+    train, validation = (_tagged(task, [Pair(b, a) for a, b in x]) for x in data.splits[:2])
+    stage = Stage(
+        "reverse", [task], train, validation, data.monolingual, trim_to=data.training_texts()
+    )
+    reverse = run(stage, start, training, where)
+    sources = _translate_to(where / "sources.jsonl", reverse, data.monolingual, num_beams=1)
+    return [pair for pair in map(Pair, sources, data.monolingual) if pair.source.strip()]
+
+
+def _main_stage(data: Data, start: TranslationModel, synthetic: Sequence[Pair]) -> Stage:
+    materials, words, substitutions = data.materials, {}, None
+    if data.lexicon:
+        counts = data.lexicon.attested(data.splits.train[:_SEARCHED])
+        can_add = Vocabulary(start.tokenizer.pipeline).can_add
+        words = commonest_words(counts, materials.lexicon_tokens, can_add)
+        if materials.substitute:
+            substitutions = {x: [y[0]] for x, y in data.lexicon.preferring(counts).words.items()}
+    preparation, task = (
+        Preparation(materials.remove_source_spaces, substitutions),
+        task_token(*data.langs),
+    )
+
+    def prepared(pairs: Sequence[Pair]) -> list[Pair]:
+        sources = preparation.apply([pair.source for pair in pairs])
+        return [
+            Pair(task + source, pair.target) for source, pair in zip(sources, pairs, strict=True)
+        ]
+
+    return Stage(
+        "main",
+        [task],
+        prepared([*data.splits.train, *synthetic]),
+        prepared(data.splits.validation),
+        spelled=[text for pair in prepared(data.splits.test) for text in pair],
+        words=words,
+        trim_to=data.training_texts(),
+        files={PREPARATION: dataclasses.asdict(preparation)},
+    )
+
+
+def _translate_to(
+    path: Path, model: TranslationModel, texts: Sequence[str], num_beams: int | None = None
+) -> list[str]:
+    """A text that is over the model's length is cut, so that it cannot undo a finished training."""
+    job = Translation(model, texts, truncate=True, num_beams=num_beams)
+    rows = [{"prompt": text} for text in texts]
+    write_rows(path, rows, job.settings, {"model": model.describe()}, job.run, lambda _: None)
+    return [json.loads(line)["output"] for _, line in whole_lines(path)]
+
+
+def _test(data: Data, model: TranslationModel, folder: Path) -> Fields:
+    test = data.splits.test
+    sources = [pair.source for pair in test]
+    outputs = {
+        "model": _translate_to(folder / "test.jsonl", model, sources),
+        "nearest": evaluation.nearest_translations(data.splits.train, sources),
+        "copy": sources,
+    }
+    rows = [
+        {"source": source, "reference": reference, "output": output, "nearest": nearest}
+        for (source, reference), output, nearest in zip(
+            test, outputs["model"], outputs["nearest"], strict=True
+        )
+    ]
+    write_csv(folder / "outputs.csv", rows)
+    results = evaluation.evaluate(test, outputs, data.langs[1], data.lexicon)
+    return results | {"test_set": digest(test), "examples": rows[:_SHOWN]}

@@ -1,0 +1,107 @@
+"""Translates texts with a T5, as its folder says: task token, preparation and search."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from langdims_jax.errors import InputError, require_range
+from langdims_jax.finetune.lexicon import Lexicon
+from langdims_jax.finetune.pairs import tidy
+from langdims_jax.runtime.beams import Search
+from langdims_jax.runtime.outputs import Fields, digest
+from langdims_jax.runtime.t5_engine import search_all
+from langdims_jax.runtime.t5_model import TranslationModel
+
+PREPARATION = "preparation.json"
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preparation:
+    """What is done to a source before the model reads it, in training and after."""
+
+    remove_spaces: bool = False
+    substitutions: dict[str, list[str]] | None = None
+    version: int = 1
+
+    def apply(self, texts: Sequence[str]) -> list[str]:
+        texts = [tidy(x).replace(" ", "") if self.remove_spaces else tidy(x) for x in texts]
+        if not self.substitutions:
+            return texts
+        lexicon = Lexicon(self.substitutions)
+        return [f"{text} | {lexicon.substitute(text)}" for text in texts]
+
+
+class Translation:
+    """A checked job. `places` label the texts in messages."""
+
+    def __init__(
+        self,
+        model: TranslationModel,
+        texts: Sequence[str],
+        *,
+        prefix: str | None = None,
+        places: Sequence[str] | None = None,
+        truncate: bool = False,
+        **search: Any,
+    ) -> None:
+        read = model.checkpoint.read_json
+        stored = read("generation_config.json")
+        given = stored | {key: value for key, value in search.items() if value is not None}
+        names = (field.name for field in dataclasses.fields(Search))
+        self._model, self._search = model, Search(**{x: given[x] for x in names if x in given})
+        if prefix is None:
+            tasks = list((read("config.json").get("task_specific_params") or {}).values())
+            prefix = tasks[0].get("prefix", "") if len(tasks) == 1 else ""
+        if (preparation := read(PREPARATION)).get("version", 1) != Preparation.version:
+            raise InputError(f"{model.checkpoint.name} is of a newer format; upgrade langdims.")
+        prepared = Preparation(**preparation).apply(texts)
+        self._sources = model.tokenizer.encode([f"{prefix}{text}" for text in prepared])
+        if truncate:
+            self._sources = [[*x[:-1][: model.longest_input - 1], x[-1]] for x in self._sources]
+        for index, (text, tokens) in enumerate(zip(texts, self._sources, strict=True)):
+            place = places[index] if places else f"Text {index + 1}"
+            model.require_readable(
+                tokens if text.strip() else [], f"{place}: the text {text[:30]!r}"
+            )
+        if unread := sum(model.tokenizer.unknown in tokens for tokens in self._sources):
+            _log.warning("%d texts have characters that the model has no token for.", unread)
+
+    @property
+    def settings(self) -> Fields:
+        model = {"model": self._model.checkpoint.fingerprint, "dtype": self._model.dtype.name}
+        return {**dataclasses.asdict(self._search), "sources": digest(self._sources), **model}
+
+    def run(
+        self, indices: Sequence[int] | None = None, batch_size: int | None = None
+    ) -> Iterator[tuple[int, str]]:
+        """Each index and output, in the order of finishing."""
+        if batch_size is not None:
+            require_range("batch_size", batch_size, 1, 4096)
+        indices = range(len(self._sources)) if indices is None else indices
+        sources = [self._sources[index] for index in indices]
+        for number, tokens in search_all(self._model, sources, self._search, batch_size):
+            yield indices[number], self._model.tokenizer.decode(tokens)
+
+
+def translate(
+    model: TranslationModel,
+    texts: Sequence[str] | str,
+    *,
+    prefix: str | None = None,
+    max_new_tokens: int | None = None,
+    num_beams: int | None = None,
+    length_penalty: float | None = None,
+    batch_size: int | None = None,
+) -> list[str]:
+    """The translations, in order. What is not given comes from the model's folder."""
+    job = Translation(
+        model,
+        [texts] if isinstance(texts, str) else texts,
+        prefix=prefix,
+        max_new_tokens=max_new_tokens,
+        num_beams=num_beams,
+        length_penalty=length_penalty,
+    )
+    return [output for _, output in sorted(job.run(batch_size=batch_size))]

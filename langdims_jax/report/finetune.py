@@ -1,0 +1,85 @@
+"""A fine-tuning run's report.html, alone or beside other runs."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from langdims_jax.data.languages import language_name
+from langdims_jax.errors import InputError
+from langdims_jax.finetune.evaluation import SYSTEMS
+from langdims_jax.metrics.translation import LABELS
+from langdims_jax.report.figures import house_style
+from langdims_jax.report.page import Picture, write_page
+from langdims_jax.runtime.outputs import Fields
+
+_POINTS = 300
+
+
+def read_metrics(run: str | os.PathLike[str]) -> Fields:
+    path = Path(run).expanduser() / "metrics.json"
+    try:
+        metrics = json.loads(path.read_bytes())
+        version = metrics["version"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged, so that run is not finished.") from error
+    if version != 1:
+        raise InputError(f"{path} has format version {version}; upgrade langdims to read it.")
+    return metrics
+
+
+def write_finetune_report(
+    run: str | os.PathLike[str], compare: Sequence[str | os.PathLike[str]] = ()
+) -> Path:
+    """Writes report.html into a finished run's folder, with the runs in `compare` beside it."""
+    folders = list(dict.fromkeys(Path(each).expanduser().resolve() for each in (*compare, run)))
+    is_clear = len({folder.name for folder in folders}) == len(folders)
+    runs = {x.name if is_clear else str(x): read_metrics(x) for x in folders}
+    own, path = read_metrics(run), Path(run).expanduser() / "report.html"
+    with house_style():
+        losses = _losses(runs)
+    write_page(
+        path,
+        "finetune.html",
+        own=own,
+        runs=runs,
+        alike={name: x for name, x in runs.items() if x["test_set"] == own["test_set"]},
+        source=language_name(own["source"]),
+        target=language_name(own["target"]),
+        labels={key: label for key, label in LABELS.items() if key in own["scores"]["model"]},
+        systems=SYSTEMS,
+        losses=losses,
+        record=json.dumps({key: own.get(key) for key in ("model", "flags", "versions")}, indent=1),
+    )
+    return path
+
+
+def _losses(runs: dict[str, Fields]) -> Picture:
+    kinds = list(dict.fromkeys(stage["name"] for run in runs.values() for stage in run["stages"]))
+    kinds.sort(key="main".__eq__)
+    figure = Figure(figsize=(1.5 + 4.5 * len(kinds), 3.6))
+    panels = dict(zip(kinds, figure.subplots(1, len(kinds), squeeze=False)[0], strict=True))
+    marks = []
+    for number, run in enumerate(runs.values()):
+        for stage in run["stages"]:
+            axes, colour, epochs = panels[stage["name"]], f"C{number}", stage["epochs"]
+            parts = np.array_split(stage["losses"], min(_POINTS, len(stage["losses"])))
+            ends = np.cumsum([len(part) for part in parts]) * epochs / len(stage["losses"])
+            axes.plot(ends, [part.mean() for part in parts], colour, alpha=0.35, linewidth=1)
+            [mark] = axes.plot(
+                np.arange(len(stage["validation"])) + 1, stage["validation"], f"{colour}.-"
+            )
+            if stage["validation"]:
+                kept = stage["kept_epoch"]
+                axes.plot(kept, stage["validation"][kept - 1], f"{colour}*", markersize=13)
+            axes.set(title=stage["name"], xlabel="epoch", ylabel="loss a token")
+        marks.append(mark)
+    figure.legend(marks, list(runs), loc="outside right center")
+    caption = (
+        "Training loss (pale), validation loss (dots), and the epoch that is kept (star). "
+        "Losses under different vocabularies are not comparable."
+    )
+    return Picture.of(caption, figure)

@@ -1,0 +1,71 @@
+"""A T5's checkpoint, tokenizer and weights."""
+
+import functools
+import os
+import re
+
+import numpy as np
+from jaxtyping import Bool
+from tokenizers import Tokenizer as Pipeline
+
+from langdims_jax.models.checkpoint import Checkpoint
+from langdims_jax.models.t5 import HEAD, T5
+from langdims_jax.models.t5_config import T5Config, parse_t5_config
+from langdims_jax.models.t5_weights import Blueprint, t5_tensors
+from langdims_jax.models.tensors import Tensors
+from langdims_jax.models.tokenizer import Tokenizer
+from langdims_jax.models.weights import fill
+from langdims_jax.runtime import devices as hardware
+from langdims_jax.runtime.model import Model
+from langdims_jax.runtime.t5_programs import T5Programs
+
+_SENTINEL = re.compile(r"▁?<extra_id_\d+>")
+
+
+class TranslationModel(Model):
+    """T5, mT5 or Flan-T5."""
+
+    config: T5Config
+    longest_input = 512  # its positions have no limit, but it was trained on no more
+
+    def __init__(
+        self, name: str | os.PathLike[str], dtype: str | None = None, revision: str | None = None
+    ) -> None:
+        checkpoint = Checkpoint(name, revision)
+        self.config = parse_t5_config(checkpoint.read_json("config.json"))
+        super().__init__(checkpoint, Blueprint(self.config, True).weights, {}, dtype, devices=1)
+        self.tokenizer = Tokenizer(checkpoint.folder)
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        return t5_tensors(self.checkpoint.tensors)
+
+    @functools.cached_property
+    def t5(self) -> T5:
+        self._require_room()
+        plan = Blueprint(self.config, HEAD in self.tensors.shapes)
+        return plan.model(plan.by_layer(fill(plan.weights, self.tensors, self.dtype, self.mesh)))
+
+    @functools.cached_property
+    def programs(self) -> T5Programs:
+        hardware.enable_compilation_cache()
+        barred = barred_tokens(self.tokenizer.pipeline, self.config.vocab_size)
+        barred[self.checkpoint.read_json("generation_config.json").get("suppress_tokens") or []] = 1
+        return T5Programs(self.t5, barred, self.mesh, self.dtype)
+
+
+def barred_tokens(pipeline: Pipeline, rows: int) -> Bool[np.ndarray, " rows"]:
+    """What a translation never holds: the sentinels of pretraining, and rows without a token."""
+    barred = np.ones(rows, bool)
+    pieces = pipeline.get_vocab().items()
+    barred[[n for piece, n in pieces if n < rows and not _SENTINEL.fullmatch(piece)]] = False
+    return barred
+
+
+def load_translator(
+    name: str | os.PathLike[str], *, dtype: str | None = None, revision: str | None = None
+) -> TranslationModel:
+    """Loads T5, mT5 or Flan-T5 by Hub id or from a folder, such as one that `finetune` wrote."""
+    model = TranslationModel(name, dtype, revision)
+    _ = model.programs
+    return model
