@@ -14,6 +14,7 @@ from langdims_jax.errors import InputError
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".tsv", ".csv", ".xlsx", *_JSON_SUFFIXES)
 _HEADER_SEARCH_ROWS = 20
+_HEAD = 200_000  # characters that hold those rows
 
 _Grid = list[tuple[int, list[str]]]  # each row's line number and cells
 
@@ -65,7 +66,7 @@ def read_table(path: Path, header_score: Callable[[Sequence[str]], int], wanted:
     """
     if path.suffix.lower() in _JSON_SUFFIXES:
         return _json_rows(path)
-    grids = _sheets(path) if path.suffix.lower() == ".xlsx" else _delimited(path)
+    grids = _sheets(path) if path.suffix.lower() == ".xlsx" else _delimited(path, header_score)
     readings = [
         ((score, sum(bool(cell.strip()) for cell in cells)), grid[index:], fault)
         for grid, fault in grids
@@ -122,11 +123,19 @@ def _overflow(path: Path, grid: _Grid) -> str | None:
     return None
 
 
-def _delimited(path: Path) -> Iterator[tuple[_Grid, str | None]]:
+def _delimited(
+    path: Path, header_score: Callable[[Sequence[str]], int]
+) -> Iterator[tuple[_Grid, str | None]]:
     """The file as each separator splits it, and what is wrong with that reading."""
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     for separator in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+        if len(text) > _HEAD:  # reading a large file in every way would take four times as long
+            heads = (_split(path, text[:_HEAD], separator, quoted)[0] for quoted in (True, False))
+            if not any(
+                header_score(row) for head in heads for _, row in head[:_HEADER_SEARCH_ROWS]
+            ):
+                continue
         grid, fault = _split(path, text, separator, quoted=True)
         # Spreadsheets quote a TSV's cells, but in corpora a quotation mark is just text.
         swallowed = any("\t" in cell and "\n" in cell for _, cells in grid for cell in cells)

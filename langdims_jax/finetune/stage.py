@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -62,67 +63,82 @@ def run_stage(
         about = {"model": start.describe(), "versions": versions()}
         claim(done, settings, about, taken=done.exists() or any(folder.glob("checkpoints/*")))
         if not done.exists():
-            record = _train(stage, start, training, folder, draft, devices, checkpoint_seconds)
-            for name, content in {RECORD: record, **stage.files}.items():
-                export.write_json(draft / name, content)
+            trainee = Trainee(stage, start, training, devices)
+            checkpoints = loop.Checkpoints(folder / "checkpoints", checkpoint_seconds)
+            with contextlib.closing(checkpoints):
+                trainee.train(checkpoints, draft)
             draft.rename(done)
         return json.loads((done / RECORD).read_bytes())
 
 
-def _train(
-    stage: Stage,
-    start: TranslationModel,
-    training: Training,
-    folder: Path,
-    draft: Path,
-    devices: int | None,
-    checkpoint_seconds: float,
-) -> Fields:
-    vocabulary, mesh = _vocabulary(stage, start), make_mesh(devices or jax.local_device_count())
-    config = dataclasses.replace(start.config, vocab_size=vocabulary.rows(start.config.vocab_size))
-    blueprint, pipeline = Blueprint(config, HEAD in start.tensors.shapes), vocabulary.pipeline()
-    parameters = count_parameters(blueprint.weights)
-    if (needed := 16 * parameters) > (free := free_bytes(mesh) // mesh.size):
-        raise InputError(
-            f"Training takes over {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free. Trim "
-            "the vocabulary, or use a smaller model."
+class Trainee:
+    """A model with a stage's vocabulary, its examples and its optimiser."""
+
+    def __init__(
+        self, stage: Stage, start: TranslationModel, training: Training, devices: int | None = None
+    ) -> None:
+        self._stage, self._start, self._training = stage, start, training
+        self._vocabulary = _vocabulary(stage, start)
+        rows, self._pipeline = (
+            self._vocabulary.rows(start.config.vocab_size),
+            self._vocabulary.pipeline(),
         )
-    examples, held_out = (
-        Examples(pairs, pipeline, training.max_length, config.start_token) if pairs else None
-        for pairs in (stage.train, stage.validation)
-    )
-    assert examples
-    if any(examples.truncated.values()):
-        _log.warning("Cut at %d tokens: %s.", training.max_length, examples.truncated)
-    per_epoch = loop.steps_per_epoch(len(examples), training)
-    optimiser = Optimiser(blueprint, training, per_epoch * training.max_epochs, start.dtype, mesh)
+        config = dataclasses.replace(start.config, vocab_size=rows)
+        self._blueprint = Blueprint(config, HEAD in start.tensors.shapes)
+        mesh = make_mesh(jax.local_device_count() if devices is None else devices)
+        needed, free = 16 * count_parameters(self._blueprint.weights), free_bytes(mesh) // mesh.size
+        if needed > free:  # weights, gradients and two moments
+            raise InputError(
+                f"Training takes over {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free. "
+                "Trim the vocabulary, or use a smaller model."
+            )
+        self.examples = self._tokenise(stage.train)
+        if any(cut := self.examples.truncated.values()):
+            _log.warning("%d sources and %d targets are cut at max_length.", *cut)
+        self._per_epoch = loop.steps_per_epoch(len(self.examples), training)
+        steps = self._per_epoch * training.max_epochs
+        self.optimiser = Optimiser(self._blueprint, training, steps, start.dtype, mesh)
 
-    def load() -> Arrays:
-        tensors = _resized(start.tensors, vocabulary, config.vocab_size, training.seed)
-        loaded = fill(blueprint.weights, tensors, np.dtype("f4"), start.mesh)
-        return jax.device_put(blueprint.by_layer(loaded), optimiser.everywhere)
+    def load(self) -> Arrays:
+        rows = self._blueprint.config.vocab_size
+        tensors = _resized(self._start.tensors, self._vocabulary, rows, self._training.seed)
+        loaded = fill(self._blueprint.weights, tensors, np.dtype("f4"), self._start.mesh)
+        return jax.device_put(self._blueprint.by_layer(loaded), self.optimiser.everywhere)
 
-    def keep(weights: Arrays) -> None:
-        export.write_weights(draft, blueprint, weights)
-
-    with contextlib.closing(loop.Checkpoints(folder / "checkpoints", checkpoint_seconds)) as saves:
+    def train(self, checkpoints: loop.Checkpoints, folder: Path) -> None:
+        """Writes the model that is kept, and the record of its training, to `folder`."""
+        stage, training, blueprint = self._stage, self._training, self._blueprint
+        held_out = self._tokenise(stage.validation) if stage.validation else None
+        keep = functools.partial(export.write_weights, folder, blueprint)
         progress = loop.train(
-            optimiser, load, examples, held_out, training, saves, keep, stage.name
+            self.optimiser,
+            self.load,
+            self.examples,
+            held_out,
+            training,
+            checkpoints,
+            keep,
+            stage.name,
         )
-    raw = start.checkpoint.read_json("config.json")
-    export.write_description(draft, raw, blueprint, pipeline, stage.tasks[-1], training.max_length)
-    epochs = len(progress.losses) // per_epoch
-    return {
-        "name": stage.name,
-        "pairs": len(examples),
-        "truncated": examples.truncated,
-        "added": vocabulary.added,
-        "vocabulary": len(vocabulary),
-        "parameters": parameters,
-        "epochs": epochs,
-        "kept_epoch": progress.best_epoch if held_out and not training.keep_last else epochs,
-        **dataclasses.asdict(progress),
-    }
+        raw, task = self._start.checkpoint.read_json("config.json"), stage.tasks[-1]
+        export.write_description(folder, raw, blueprint, self._pipeline, task, training.max_length)
+        epochs = len(progress.losses) // self._per_epoch
+        record = {
+            "name": stage.name,
+            "pairs": len(self.examples),
+            "truncated": self.examples.truncated,
+            "added": self._vocabulary.added,
+            "vocabulary": len(self._vocabulary),
+            "epochs": epochs,
+            "kept_epoch": progress.best_epoch if held_out and not training.keep_last else epochs,
+            **dataclasses.asdict(progress),
+        }
+        for name, content in {RECORD: record, **stage.files}.items():
+            export.write_json(folder / name, content)
+
+    def _tokenise(self, pairs: Sequence[Pair]) -> Examples:
+        start_token = self._start.config.start_token
+        return Examples(pairs, self._pipeline, self._training.max_length, start_token)
 
 
 def _vocabulary(stage: Stage, start: TranslationModel) -> Vocabulary:

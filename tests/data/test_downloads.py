@@ -2,11 +2,13 @@ import http.server
 import io
 import tarfile
 import threading
+import zipfile
 
 import pytest
 
 import langdims_jax as ld
 from langdims_jax.data import downloads
+from langdims_jax.finetune.pairs import read_pairs
 from langdims_jax.typology.vectors import read_texts
 
 
@@ -38,10 +40,16 @@ def replies(monkeypatch, tmp_path):
             self.end_headers()
             self.wfile.write(body)
 
+    def local(url):
+        return f"http://127.0.0.1:{server.server_port}/{url.rpartition('/')[2]}"
+
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for name in downloads.RELEASES:
-            monkeypatch.setitem(downloads.RELEASES, name, f"http://127.0.0.1:{server.server_port}")
+            monkeypatch.setitem(downloads.RELEASES, name, local(downloads.RELEASES[name]))
+        monkeypatch.setitem(
+            downloads.COMPANIONS, "alt", list(map(local, downloads.COMPANIONS["alt"]))
+        )
         monkeypatch.setenv("LANGDIMS_CACHE", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield queue
@@ -74,3 +82,13 @@ def test_flores_101_and_wals_are_downloaded_by_name(replies):
     [text] = read_texts("flores101", None)
     assert (text.name, text.sentences) == ("fra", ["Une phrase de devtest."])
     assert ld.read_wals("wals").values == {"fre": {"81A": "2"}}
+
+
+def test_alt_is_downloaded_with_its_list_of_training_articles(replies):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as file:
+        for lang in ("ja", "en"):
+            file.writestr(
+                f"ALT-Parallel-Corpus/data_{lang}.txt", f"SNT.7.1\t{lang}\nSNT.8.1\tdev\n"
+            )
+    replies += [(200, content.getvalue()), (200, b"URL.7\thttp://example.org\n")]
+    assert read_pairs("alt", ["ja", "en"])[0] == [("ja", "en")]

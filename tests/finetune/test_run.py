@@ -1,12 +1,17 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 import langdims_jax as ld
+from langdims_jax.cli.main import command_flags
 from langdims_jax.finetune import loop
 from langdims_jax.finetune.batches import Examples
 from tests.helpers import ENGLISH, FRENCH
 from tests.t5s import T5Oracle
+
+ROOT = Path(__file__).parents[2]
 
 
 def disguised(text):
@@ -19,7 +24,7 @@ def files(tmp_path_factory):
     sources = (" ".join(text.split()[:3]) for text in ENGLISH[:60])
     rows = [f"{source}\t{disguised(source)}<b>" for source in sources]
     (folder / "pairs.tsv").write_text("\n".join(["en\tMy Tongue", *rows]), "utf-8")
-    (folder / "words.tsv").write_text("gloss\tmy tongue\nthe\tThʔ\nwe\tWʔ", "utf-8")
+    (folder / "words.tsv").write_text("gloss\tmy tongue\nthe\tThʔ\nwe\tWʔ\nmy\tMy\nis\tis", "utf-8")
     (folder / "mono.txt").write_text("\n".join(map(disguised, FRENCH[:6])), "utf-8")
     return folder
 
@@ -154,3 +159,29 @@ def test_bad_input_is_refused(refused, command, tmp_path):
     assert "needs a lexicon" in refused(*command, "--substitute")
     assert "not finished" in refused(*command, f"--compare={tmp_path}")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_manuals_example_runs(mt5, files, tmp_path, monkeypatch):
+    [code] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/finetuning.md").read_text("utf-8"), re.S
+    )
+    given = {
+        "google/mt5-base": mt5,
+        "pairs.xlsx": files / "pairs.tsv",
+        "ja": "en",
+        "ryu": "my tongue",
+    }
+    for name, value in given.items():
+        code = code.replace(f'"{name}"', repr(str(value)))
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("max_epochs=10", "max_epochs=1"), names := {})
+    assert len(names["outputs"]) == 1 and Path("run/report.html").exists()
+
+
+@pytest.mark.parametrize("case", [1, 2, 3])
+def test_the_papers_cases_are_flagfiles(case, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    values = command_flags("finetune")
+    values(["finetune", f"--flagfile=experiments/finetune/case{case}.flags"])
+    assert (values.keep_last, values.warmup_corpus) == (True, "alt" if case > 1 else None)
+    assert values.out.endswith(f"case{case}")

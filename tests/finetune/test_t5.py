@@ -41,6 +41,7 @@ class Trainee:
 
 def assert_matches_transformers(name, pairs):
     ours, oracle = Trainee(name, pairs), T5Oracle(name)
+    oracle.model.double()  # in float32, Flan-T5's own gradients are off by 2e-4
     order = np.argsort(
         [-len(oracle.tokenizer(pair.target).input_ids) for pair in pairs], stable=True
     )
