@@ -10,13 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from langdims_jax.data.languages import ENGLISH, language_key
-from langdims_jax.data.prompts import read_prompts
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import evaluation
+from langdims_jax.finetune.data import Data
 from langdims_jax.finetune.export import write_json
-from langdims_jax.finetune.lexicon import Lexicon, commonest_words, read_lexicon
-from langdims_jax.finetune.pairs import Pair, Splits, read_pairs, sample, split_pairs, tidy
+from langdims_jax.finetune.lexicon import commonest_words
+from langdims_jax.finetune.pairs import Pair
 from langdims_jax.finetune.stage import Stage, run_stage
 from langdims_jax.finetune.training import CHECKPOINT_SECONDS, Materials, Training
 from langdims_jax.finetune.translation import PREPARATION, Preparation, Translation
@@ -40,68 +39,6 @@ _log = logging.getLogger(__name__)
 Runner = Callable[[Stage, TranslationModel, Training, Path], TranslationModel]
 
 
-class Data:
-    """Everything that a run reads, checked before any training."""
-
-    def __init__(self, materials: Materials, seed: int) -> None:
-        self.materials, self.seed = materials, seed
-        self.langs = language_key(materials.source), language_key(materials.target)
-        cleaning = materials.remove_source_spaces, materials.drop_containing
-        pairs, cleaned = read_pairs(materials.corpus, self.langs, materials.split, *cleaning)
-        train, validation, test = split_pairs(sample(pairs, materials.pairs, seed), seed)
-        self.splits = Splits(train, validation[: materials.held_out], test[: materials.held_out])
-        targets = {pair.target for pair in train}
-        self.counts = cleaned | {name: len(x) for name, x in self.splits._asdict().items()}
-        self.counts["test_targets_in_train"] = sum(x.target in targets for x in self.splits.test)
-
-        held_out = [*validation, *test]
-        self.warmup_langs = tuple(
-            map(language_key, materials.warmup_langs or (self.langs[0], ENGLISH))
-        )
-        self.warmup: list[Pair] = []
-        if materials.warmup_corpus:
-            found, _ = read_pairs(materials.warmup_corpus, self.warmup_langs)
-            if set(self.warmup_langs) == set(self.langs):  # it could teach the test's answers
-                barred = {text for pair in held_out for text in pair}
-                found = [pair for pair in found if barred.isdisjoint(pair)]
-            self.warmup = sample(found, materials.warmup_pairs, seed)
-        self.monolingual: list[str] = []
-        if materials.monolingual:
-            rows = read_prompts(Path(materials.monolingual).expanduser(), [materials.target])
-            known = {"", *targets, *(pair.target for pair in held_out)}
-            lines = dict.fromkeys(tidy(row.text(materials.target) or "") for row in rows)
-            self.monolingual = [line for line in lines if line not in known]
-            if not self.monolingual:
-                raise InputError(f"{materials.monolingual} has no sentence that the corpus lacks.")
-        self.lexicon: Lexicon | None = None
-        if materials.lexicon:
-            self.lexicon = read_lexicon(
-                Path(materials.lexicon).expanduser(),
-                materials.lexicon_source or materials.source,
-                materials.lexicon_target or materials.target,
-                materials.lexicon_filter,
-            )
-
-    def settings(self) -> Fields:
-        """The content, so that the files may move."""
-        content: Fields = {
-            "corpus": self.splits,
-            "warmup_corpus": self.warmup,
-            "monolingual": self.monolingual,
-        }
-        content["lexicon"] = self.lexicon and self.lexicon.words
-        return dataclasses.asdict(self.materials) | {key: digest(x) for key, x in content.items()}
-
-    def training_texts(self) -> list[str] | None:
-        """What a trimmed vocabulary is fitted to."""
-        pairs = (*self.splits.train, *self.warmup)
-        return (
-            [*(x for pair in pairs for x in pair), *self.monolingual]
-            if self.materials.trim
-            else None
-        )
-
-
 def finetune_model(
     model: TranslationModel,
     materials: Materials,
@@ -122,6 +59,9 @@ def finetune_model(
         about: anything more to record with the run.
     """
     training, folder = training or Training(), Path(out).expanduser()
+    first = Path(warmup_out).expanduser() if warmup_out else folder / "stages" / "warmup"
+    if first.resolve() == folder.resolve():
+        raise InputError("warmup_out must be another folder than out.")
     data, stages = Data(materials, training.seed), []
     _log.info("Pairs: %s.", ", ".join(f"{key} {count}" for key, count in data.counts.items()))
 
@@ -138,9 +78,8 @@ def finetune_model(
         made = (METRICS, "report.html", "outputs.csv", "model", "checkpoints/*", "stages/*/*/*")
         claim(folder / METRICS, settings, about, any(any(folder.glob(name)) for name in made))
         if data.warmup:
-            where = Path(warmup_out).expanduser() if warmup_out else folder / "stages" / "warmup"
             once = dataclasses.replace(training, max_epochs=1, patience=1, keep_last=True)
-            model = run(_warmup_stage(data), model, once, where)
+            model = run(_warmup_stage(data), model, once, first)
         synthetic = _back_translate(data, model, training, folder, run) if data.monolingual else []
         model = run(_main_stage(data, model, synthetic), model, training, folder)
         results = {"version": VERSION, "source": data.langs[0], "target": data.langs[1]}
@@ -189,10 +128,8 @@ def _main_stage(data: Data, start: TranslationModel, synthetic: Sequence[Pair]) 
         words = commonest_words(counts, materials.lexicon_tokens, can_add)
         if materials.substitute:
             substitutions = {x: [y[0]] for x, y in data.lexicon.preferring(counts).words.items()}
-    preparation, task = (
-        Preparation(materials.remove_source_spaces, substitutions),
-        task_token(*data.langs),
-    )
+    preparation = Preparation(materials.remove_source_spaces, substitutions)
+    task = task_token(*data.langs)
 
     def prepared(pairs: Sequence[Pair]) -> list[Pair]:
         sources = preparation.apply([pair.source for pair in pairs])

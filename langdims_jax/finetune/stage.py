@@ -120,6 +120,10 @@ class Trainee:
             keep,
             stage.name,
         )
+        if not (folder / "model.safetensors").exists():
+            raise InputError(
+                f"The best epoch is gone from {folder}; delete checkpoints/ to start again."
+            )
         raw, task = self._start.checkpoint.read_json("config.json"), stage.tasks[-1]
         export.write_description(folder, raw, blueprint, self._pipeline, task, training.max_length)
         epochs = len(progress.losses) // self._per_epoch

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 from jaxtyping import Array, Int
@@ -30,24 +31,21 @@ class EncoderModel(Model):
     """BERT, XLM-R, or the encoder of M2M100 or NLLB."""
 
     config: EncoderConfig
+    tokenizer: Tokenizer | TaggedTokenizer
 
-    def __init__(
-        self,
-        name: str | os.PathLike[str],
-        dtype: str | None = None,
-        revision: str | None = None,
-        devices: int = 1,
-    ) -> None:
-        checkpoint = Checkpoint(name, revision)
-        if not _is_encoder(checkpoint):
-            raise InputError(f"{checkpoint.name} is not one of {', '.join(ENCODER_FAMILIES)}.")
-        self.config = config = parse_encoder_config(checkpoint.read_json("config.json"))
-        sizes = {"heads": config.heads, "MLP units": config.mlp_width}
-        super().__init__(checkpoint, Encoder(config), sizes, dtype, devices)
-        self.plan, self.longest_input = hardware.plan_for(self.dtype), config.context
-        self.tokenizer: Tokenizer | TaggedTokenizer = (
-            TaggedTokenizer if config.translates else Tokenizer
-        )(checkpoint.folder)
+    def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
+        if raw.get("model_type") not in ENCODER_FAMILIES:
+            raise InputError(f"{self.checkpoint.name} is not one of {', '.join(ENCODER_FAMILIES)}.")
+        self.config = config = parse_encoder_config(raw)
+        self.longest_input = config.context
+        self.tokenizer = (TaggedTokenizer if config.translates else Tokenizer)(
+            self.checkpoint.folder
+        )
+        return Encoder(config), {"heads": config.heads, "MLP units": config.mlp_width}
+
+    @functools.cached_property
+    def plan(self) -> hardware.Plan:
+        return hardware.plan_for(self.dtype)
 
     def tokens_of(self, text: str, lang: str | None) -> Sequence[int]:
         return self.tokenizer.encode_sentences([text], lang).tokens.tolist()
@@ -90,10 +88,6 @@ def _stage(
     return [hidden := block(hidden, owners) for block in blocks]
 
 
-def _is_encoder(checkpoint: Checkpoint) -> bool:
-    return checkpoint.read_json("config.json").get("model_type") in ENCODER_FAMILIES
-
-
 AnyModel = EncoderModel | LanguageModel
 
 
@@ -105,8 +99,10 @@ def open_any_model(
 ) -> AnyModel:
     """An encoder or a decoder, as the checkpoint says. The weights are not read yet."""
     checkpoint = Checkpoint(name, revision)
-    kind = EncoderModel if _is_encoder(checkpoint) else LanguageModel
-    return kind(name, dtype, checkpoint.revision, devices)
+    is_encoder = checkpoint.read_json("config.json").get("model_type") in ENCODER_FAMILIES
+    return (EncoderModel if is_encoder else LanguageModel)(
+        name, dtype, checkpoint.revision, devices
+    )
 
 
 def load_encoder(

@@ -1,9 +1,11 @@
 """A checkpoint, its tokenizer and its weights on a mesh."""
 
+import abc
 import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
@@ -20,7 +22,7 @@ from langdims_jax.runtime import devices as hardware
 from langdims_jax.runtime.programs import Programs
 
 
-class Model:
+class Model(abc.ABC):
     """What every kind of model shares. Weights are read on first use, so that bad input is
     refused before that wait."""
 
@@ -29,19 +31,24 @@ class Model:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        blueprint: object,
-        split_sizes: Mapping[str, int],
-        dtype: str | None,
-        devices: int,
+        name: str | os.PathLike[str],
+        dtype: str | None = None,
+        revision: str | None = None,
+        devices: int = 1,
     ) -> None:
-        self.checkpoint, self.mesh = checkpoint, hardware.make_mesh(devices)
+        self.checkpoint = Checkpoint(name, revision)
+        blueprint, split_sizes = self._configure(self.checkpoint.read_json("config.json"))
+        self.mesh = hardware.make_mesh(devices)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         if math.gcd(*split_sizes.values()) % devices:
             sizes = ", ".join(f"{size} {name}" for name, size in split_sizes.items())
             raise InputError(f"{devices} devices do not divide this model's {sizes}.")
         self.parameters = count_parameters(blueprint)
         self.dtype: jnp.dtype = hardware.choose_dtype(dtype, self.parameters)
+
+    @abc.abstractmethod
+    def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
+        """Sets `config`. Returns the weights' blueprint, and the sizes that devices divide."""
 
     def _require_room(self) -> None:
         needed, free = self.parameters * self.dtype.itemsize, hardware.free_bytes(self.mesh)
@@ -76,24 +83,16 @@ class LanguageModel(Model):
 
     config: DecoderConfig
 
-    def __init__(
-        self,
-        name: str | os.PathLike[str],
-        dtype: str | None = None,
-        revision: str | None = None,
-        devices: int = 1,
-    ) -> None:
-        checkpoint = Checkpoint(name, revision)
-        self.config = config = parse_config(checkpoint.read_json("config.json"))
+    def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
+        self.config = config = parse_config(raw)
+        self.longest_input = config.context - 1  # with room for an output token
+        self.tokenizer = Tokenizer(self.checkpoint.folder)
         sizes = {
             "key-value heads": config.kv_heads,
             "dimensions": config.width,
             "MLP units": config.mlp_width,
         }
-        blueprint = Decoder(config, has_head=not config.tied_embeddings)
-        super().__init__(checkpoint, blueprint, sizes, dtype, devices)
-        self.tokenizer = Tokenizer(checkpoint.folder)
-        self.longest_input = config.context - 1  # with room for an output token
+        return Decoder(config, has_head=not config.tied_embeddings), sizes
 
     @functools.cached_property
     def decoder(self) -> Decoder:

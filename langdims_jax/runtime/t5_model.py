@@ -3,12 +3,13 @@
 import functools
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
 from tokenizers import Tokenizer as Pipeline
 
-from langdims_jax.models.checkpoint import Checkpoint
 from langdims_jax.models.t5 import HEAD, T5
 from langdims_jax.models.t5_config import T5Config, parse_t5_config
 from langdims_jax.models.t5_weights import Blueprint, t5_tensors
@@ -28,13 +29,9 @@ class TranslationModel(Model):
     config: T5Config
     longest_input = 512  # its positions have no limit, but it was trained on no more
 
-    def __init__(
-        self, name: str | os.PathLike[str], dtype: str | None = None, revision: str | None = None
-    ) -> None:
-        checkpoint = Checkpoint(name, revision)
-        self.config = parse_t5_config(checkpoint.read_json("config.json"))
-        super().__init__(checkpoint, Blueprint(self.config, True).weights, {}, dtype, devices=1)
-        self.tokenizer = Tokenizer(checkpoint.folder)
+    def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
+        self.config, self.tokenizer = parse_t5_config(raw), Tokenizer(self.checkpoint.folder)
+        return Blueprint(self.config, has_head=True).weights, {"unsplit copy": 1}
 
     @functools.cached_property
     def tensors(self) -> Tensors:

@@ -146,3 +146,16 @@ def test_the_command_reads_matrices_and_layers(cli, refused, tmp_path):
     assert "not a .npy array" in refused("svcca", a, pickled)
     assert "Give A.npy and B.npy" in refused("svcca", a)
     assert "variance" in refused("svcca", a, b, "--variance=99")
+
+
+def test_the_accelerators_route_gives_the_same_scores(monkeypatch):
+    matrices = [
+        x[:999, :150] for x in (*CASES["massive direction"], related(1000, (256,), 0.97)[0])
+    ]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    stack = batched.Stack(matrices, "abc", devices=1)
+    stack._workers, stack._chunk = 1, 4  # a CPU cannot run two batched calls at once
+    [scores] = stack.compare([batched.singles(3)])
+    for ((first,), (second,)), (score, ranks) in scores.items():
+        expected, expected_ranks = exact_correlations(matrices[first], matrices[second])
+        assert (score, ranks) == (pytest.approx(expected.mean(), abs=1e-4), expected_ranks)
