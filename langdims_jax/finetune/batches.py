@@ -14,8 +14,8 @@ from langdims_jax.models.t5 import Grid
 from langdims_jax.runtime.packing import PADDING
 
 _CHUNK = 50_000
-# Each size is compiled, so there are few: the first holds about three batches in four.
-_FIRST_SIZE, _GROWTH = 1.1, 1.25
+# Each size is compiled, so there are few: the first holds over half of the batches.
+_FIRST_SIZE, _GROWTH = 1.05, 1.15
 
 
 class Batch(NamedTuple):
@@ -50,6 +50,12 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self._sides[0].lengths)
+
+    @property
+    def tokens(self) -> Int[np.ndarray, " used"]:
+        """Every token that a batch can hold, padding included."""
+        used = (np.flatnonzero(np.bincount(side.tokens)) for side in self._sides)
+        return np.unique(np.concatenate([[0, self._start], *used]))
 
     def by_length(self) -> Int[np.ndarray, " pairs"]:
         return np.argsort(self._sides[1].lengths, kind="stable")

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from langdims_jax.finetune.batches import Batch
 from langdims_jax.finetune.training import Training
@@ -34,12 +35,22 @@ def schedule(training: Training, steps: int) -> optax.Schedule:
 
 class Optimiser:
     def __init__(
-        self, blueprint: Blueprint, training: Training, steps: int, dtype: jnp.dtype, mesh: Mesh
+        self,
+        blueprint: Blueprint,
+        training: Training,
+        steps: int,
+        dtype: jnp.dtype,
+        mesh: Mesh,
+        tokens: Int[np.ndarray, " used"],
     ) -> None:
+        """`tokens` are all that the batches will hold, in rising order."""
         enable_compilation_cache()
         self._blueprint, self._dtype, self._seed = blueprint, dtype, training.seed
         self._rate = blueprint.config.dropout if training.dropout is None else training.dropout
         self._is_matrix = {x: "layer_norm" not in x and "bias" not in x for x in blueprint.weights}
+        # Adam never moves a row that has no gradient, so the state leaves such embeddings out.
+        is_lookup = HEAD in blueprint.weights and not training.weight_decay
+        self._rows = tokens if is_lookup else np.arange(blueprint.config.vocab_size)
         self._transform = optax.chain(
             optax.clip_by_global_norm(training.max_grad_norm),
             optax.adamw(
@@ -53,9 +64,7 @@ class Optimiser:
         if jax.default_backend() == "gpu":  # so that a resumed run gives the same bits
             options["xla_gpu_exclude_nondeterministic_ops"] = True
         jit = functools.partial(jax.jit, out_shardings=same, compiler_options=options or None)
-        self.start = jit(
-            lambda weights: State(weights, self._transform.init(weights)), donate_argnums=0
-        )
+        self.start = jit(self._start)
         self.step = jit(self._step, in_shardings=(same, by_device, same), donate_argnums=0)
         self.evaluate = jit(self._evaluate, in_shardings=(same, by_device))
 
@@ -81,6 +90,15 @@ class Optimiser:
         zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights)
         return jax.lax.scan(add, zeros, (batch, jnp.arange(len(batch.labels))))[0]
 
+    def whole(self, weights: Arrays, embedding: Float[np.ndarray, "vocab width"]) -> Arrays:
+        """The model's arrays, given a copy of the embedding that training began with."""
+        embedding[self._rows] = weights[EMBEDDING]
+        return weights | {EMBEDDING: embedding}
+
+    def _start(self, weights: Arrays) -> State:
+        weights = weights | {EMBEDDING: weights[EMBEDDING][self._rows]}
+        return State(weights, self._transform.init(weights))
+
     def _step(self, state: State, batch: Batch, number: int) -> tuple[State, Scalar]:
         """Returns the loss too, or NaN if a gradient is not finite."""
         key = jax.random.fold_in(jax.random.key(self._seed), number)
@@ -97,9 +115,13 @@ class Optimiser:
         model = self._blueprint.model(
             {name: x.astype(self._dtype) if rounded[name] else x for name, x in weights.items()}
         )
+        row_of = jnp.asarray(np.searchsorted(self._rows, np.arange(self._rows[-1] + 1)), jnp.int32)
 
         def on_device(hand: Batch, key: Array | None) -> Scalar:
-            logits = model(hand.source, hand.target, Dropout(self._rate, key))
+            source, target = (
+                x._replace(tokens=row_of[x.tokens]) for x in (hand.source, hand.target)
+            )
+            logits = model(source, target, Dropout(self._rate, key))
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, hand.labels)
             return jnp.sum(losses * hand.shares)
 

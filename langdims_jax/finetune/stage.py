@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -86,8 +85,8 @@ class Trainee:
         config = dataclasses.replace(start.config, vocab_size=rows)
         self._blueprint = Blueprint(config, HEAD in start.tensors.shapes)
         mesh = make_mesh(jax.local_device_count() if devices is None else devices)
-        needed, free = 16 * count_parameters(self._blueprint.weights), free_bytes(mesh) // mesh.size
-        if needed > free:  # weights, gradients and two moments
+        needed, free = 12 * count_parameters(self._blueprint.weights), free_bytes(mesh) // mesh.size
+        if needed > free:  # weights, gradients and two moments, of all but unused embeddings
             raise InputError(
                 f"Training takes over {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free. "
                 "Trim the vocabulary, or use a smaller model."
@@ -95,21 +94,25 @@ class Trainee:
         self.examples = self._tokenise(stage.train)
         if any(cut := self.examples.truncated.values()):
             _log.warning("%d sources and %d targets are cut at max_length.", *cut)
+        self._held_out = self._tokenise(stage.validation) if stage.validation else None
+        tokens = np.union1d(self.examples.tokens, (self._held_out or self.examples).tokens)
         self._per_epoch = loop.steps_per_epoch(len(self.examples), training)
         steps = self._per_epoch * training.max_epochs
-        self.optimiser = Optimiser(self._blueprint, training, steps, start.dtype, mesh)
+        self.optimiser = Optimiser(self._blueprint, training, steps, start.dtype, mesh, tokens)
 
     def load(self) -> Arrays:
-        rows = self._blueprint.config.vocab_size
-        tensors = _resized(self._start.tensors, self._vocabulary, rows, self._training.seed)
-        loaded = fill(self._blueprint.weights, tensors, np.dtype("f4"), self._start.mesh)
+        loaded = fill(self._blueprint.weights, self._tensors(), np.dtype("f4"), self._start.mesh)
         return jax.device_put(self._blueprint.by_layer(loaded), self.optimiser.everywhere)
 
     def train(self, checkpoints: loop.Checkpoints, folder: Path) -> None:
         """Writes the model that is kept, and the record of its training, to `folder`."""
         stage, training, blueprint = self._stage, self._training, self._blueprint
-        held_out = self._tokenise(stage.validation) if stage.validation else None
-        keep = functools.partial(export.write_weights, folder, blueprint)
+        held_out = self._held_out
+
+        def keep(weights: Arrays) -> None:
+            whole = self.optimiser.whole(weights, self._tensors().read(EMBEDDING))
+            export.write_weights(folder, blueprint, whole)
+
         progress = loop.train(
             self.optimiser,
             self.load,
@@ -139,6 +142,10 @@ class Trainee:
         }
         for name, content in {RECORD: record, **stage.files}.items():
             export.write_json(folder / name, content)
+
+    def _tensors(self) -> Tensors:
+        rows = self._blueprint.config.vocab_size
+        return _resized(self._start.tensors, self._vocabulary, rows, self._training.seed)
 
     def _tokenise(self, pairs: Sequence[Pair]) -> Examples:
         start_token = self._start.config.start_token

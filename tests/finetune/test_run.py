@@ -24,7 +24,8 @@ def files(tmp_path_factory):
     sources = (" ".join(text.split()[:3]) for text in ENGLISH[:60])
     rows = [f"{source}\t{disguised(source)}<b>" for source in sources]
     (folder / "pairs.tsv").write_text("\n".join(["en\tMy Tongue", *rows]), "utf-8")
-    (folder / "words.tsv").write_text("gloss\tmy tongue\nthe\tThʔ\nwe\tWʔ\nmy\tMy\nis\tis", "utf-8")
+    words = [f"{word}\t{disguised(word)}" for word in (text.split()[0] for text in ENGLISH)]
+    (folder / "words.tsv").write_text("\n".join(["gloss\tmy tongue", *words]), "utf-8")
     (folder / "mono.txt").write_text("\n".join(map(disguised, FRENCH[:6])), "utf-8")
     return folder
 
@@ -58,10 +59,8 @@ def test_every_stage_runs_and_transformers_translates_the_same(cli, command, fil
     assert (len(warm["losses"]), main["added"]["words"]) == (2, ["Thʔ"])
     assert main["pairs"] > result["data"]["train"]
     assert min(main["validation"]) < main["losses"][0] - 1
-    assert (
-        result["scores"].keys() == {"model", "nearest", "copy"}
-        and "terms" in result["scores"]["model"]
-    )
+    assert result["scores"].keys() == {"model", "nearest", "copy"}
+    assert "terms" in result["scores"]["model"]
     assert any((out / "checkpoints").iterdir())
     page = (out / "report.html").read_text("utf-8")
     assert "&lt;b&gt;" in page and "<b>" not in page

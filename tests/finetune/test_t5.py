@@ -9,7 +9,7 @@ from langdims_jax.finetune.batches import Examples
 from langdims_jax.finetune.optimiser import Optimiser
 from langdims_jax.finetune.pairs import Pair
 from langdims_jax.models.layers import Dropout
-from langdims_jax.models.t5 import HEAD
+from langdims_jax.models.t5 import EMBEDDING, HEAD
 from langdims_jax.models.t5_weights import Blueprint
 from langdims_jax.models.weights import fill
 from langdims_jax.runtime.devices import make_mesh
@@ -26,17 +26,23 @@ class Trainee:
         self.blueprint = Blueprint(model.config, HEAD in model.tensors.shapes)
         loaded = fill(self.blueprint.weights, model.tensors, np.dtype("f4"), model.mesh)
         how, mesh = ld.Training(dropout=0, **training), make_mesh(min(devices, jax.device_count()))
-        self.optimiser = Optimiser(self.blueprint, how, 10, model.dtype, mesh)
-        self.weights = jax.device_put(self.blueprint.by_layer(loaded), self.optimiser.everywhere)
         self.examples = Examples(pairs, model.tokenizer.pipeline, 512, model.config.start_token)
+        self.optimiser = Optimiser(self.blueprint, how, 10, model.dtype, mesh, self.examples.tokens)
+        self.weights = jax.device_put(self.blueprint.by_layer(loaded), self.optimiser.everywhere)
 
     def batch(self, indices):
         return self.examples.batch(np.array(indices), len(indices), self.optimiser.shape)
 
     def gradients(self):
         batch = self.batch(range(self.size))
-        loss, gradients = jax.jit(self.optimiser.gradients)(self.weights, batch, None)
-        return float(loss), self.blueprint.tensors(gradients)
+        loss, gradients = jax.jit(self.optimiser.gradients)(self.start().weights, batch, None)
+        return float(loss), self.tensors(gradients, np.zeros_like(self.weights[EMBEDDING]))
+
+    def start(self):
+        return self.optimiser.start(self.weights)
+
+    def tensors(self, arrays, embedding):
+        return self.blueprint.tensors(self.optimiser.whole(arrays, embedding))
 
 
 def assert_matches_transformers(name, pairs):
@@ -80,13 +86,14 @@ def test_flan_t5_matches_transformers():
     assert ld.translate(model, texts, max_new_tokens=30) == expected
 
 
-def test_ten_steps_track_adamw(mt5):
-    options = {"learning_rate": 1e-3, "warmup_share": 0.2, "weight_decay": 0.1}
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_ten_steps_track_adamw(decay, mt5):
+    options = {"learning_rate": 1e-3, "warmup_share": 0.2, "weight_decay": decay}
     ours, oracle = Trainee(mt5, PAIRS[:40], **options), T5Oracle(mt5)
-    named, state = dict(oracle.model.named_parameters()), ours.optimiser.start(ours.weights)
+    named, state = dict(oracle.model.named_parameters()), ours.start()
     before = {key: x.detach().numpy().copy() for key, x in named.items()}
     groups = [
-        {"params": [x], "weight_decay": 0.1 * ("norm" not in key and "bias" not in key)}
+        {"params": [x], "weight_decay": decay * ("norm" not in key and "bias" not in key)}
         for key, x in named.items()
     ]
     adamw = torch.optim.AdamW(groups, lr=1e-3)
@@ -98,7 +105,7 @@ def test_ten_steps_track_adamw(mt5):
         torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
         adamw.step(), schedule.step(), adamw.zero_grad()
         assert float(loss) == pytest.approx(expected.item(), abs=1e-4)
-    for key, found in ours.blueprint.tensors(state.weights).items():
+    for key, found in ours.tensors(state.weights, before[EMBEDDING].copy()).items():
         wanted = named[key].detach().numpy()
         assert np.linalg.norm(found - wanted) < 0.01 * np.linalg.norm(wanted - before[key])
 
