@@ -106,17 +106,11 @@ def attend_within_rows(
     dtype: jnp.dtype,
 ) -> Float[Array, "tokens heads*head_dim"]:
     """Lets each token attend, both ways, to the tokens of its row that are of its sentence."""
-    tokens, heads, head_dim = queries.shape
+    _, heads, head_dim = queries.shape
     queries, keys, values = (
         x.reshape(*sentences.shape, heads, head_dim).astype(dtype) for x in (queries, *seen)
     )
-    visible = sentences[:, None, :, None] == sentences[:, None, None, :]
-    if jax.default_backend() == "gpu" and dtype == jnp.bfloat16 and head_dim % 8 == 0:
-        fused = jax.nn.dot_product_attention(
-            queries, keys, values, mask=visible, implementation="cudnn"
-        )
-        return fused.reshape(tokens, -1)
-    bias = jnp.where(visible, 0.0, -jnp.inf)
+    bias = jnp.where(sentences[:, None, :, None] == sentences[:, None, None, :], 0.0, -jnp.inf)
     return attend_densely(queries, KeyValues(keys, values), bias, scale=head_dim**-0.5)
 
 
