@@ -13,6 +13,8 @@ from langdims_jax.data.text import read_lines
 from langdims_jax.errors import InputError
 
 _DEFAULT_SPLITS = ("train", "dev")
+# FLORES-200 has two files for each of fa and ak. The second is read only if it is asked for by name.
+_SHARED_CODES = (("pes_Arab", "prs_Arab"), ("aka_Latn", "twi_Latn"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,11 +112,13 @@ def read_corpus(
         any_name: take names that are no known language as they are.
     """
     path = locate(os.fspath(corpus))
-    required = [(language_key if any_name else language_code)(lang) for lang in langs]
+    names = list(langs)
+    required = [(language_key if any_name else language_code)(lang) for lang in names]
     codes = list(dict.fromkeys(required + [language_code(lang) for lang in optional]))
-    found = (
-        _read_folder(path, codes, split, preferred) if path.is_dir() else _read_columns(path, codes)
-    )
+    if path.is_dir():
+        found = _read_folder(path, _text_files(path, names), codes, split, preferred)
+    else:
+        found = _read_columns(path, codes)
     for code in required:
         if code not in found.lines:
             kind = f"file named like {code}.txt" if path.is_dir() else f"column named like {code}"
@@ -126,11 +130,15 @@ def read_corpus(
 
 
 def _read_folder(
-    folder: Path, codes: Sequence[str], split: str | None, preferred: Sequence[str]
+    folder: Path,
+    texts: Sequence[Path],
+    codes: Sequence[str],
+    split: str | None,
+    preferred: Sequence[str],
 ) -> Corpus:
     # Each language's files, by what is left of their path without the language.
     named: dict[str, dict[Path, Path]] = {}
-    for file in _text_files(folder):
+    for file in texts:
         if split and not _in_split(file, split):
             continue
         for name, rest in _name_parts(file):
@@ -158,11 +166,17 @@ def _name_parts(file: Path) -> Iterator[tuple[str, Path]]:
             yield part, file.parent / ".".join(other for other in parts if other != part)
 
 
-def _text_files(folder: Path) -> list[Path]:
+def _text_files(folder: Path, wanted: Sequence[str] = ()) -> list[Path]:
     """Visible files, as far as two folders down, where FLORES keeps them."""
     paths = (path for depth in range(3) for path in folder.glob("[!.]*/" * depth + "[!.]*"))
     texts = (path for path in paths if path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES)
-    return sorted(path.relative_to(folder) for path in texts)
+    files = sorted(path.relative_to(folder) for path in texts)
+    for usual, other in _SHARED_CODES:
+        is_other = other[:3] in (name.strip().casefold().partition("_")[0] for name in wanted)
+        kept, hidden = (other, usual) if is_other else (usual, other)
+        if any(kept in file.name for file in files):
+            files = [file for file in files if hidden not in file.name]
+    return files
 
 
 def _in_split(file: Path, split: str) -> bool:

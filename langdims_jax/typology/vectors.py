@@ -59,7 +59,7 @@ def read_texts(
     if not named:
         raise InputError("Give at least one language.")
     if not isinstance(corpus, Corpus):
-        corpus = read_corpus(corpus, named, split=split, preferred=PREFERRED_SPLITS)
+        corpus = read_corpus(corpus, named.values(), split=split, preferred=PREFERRED_SPLITS)
     if missing := [name for code, name in named.items() if not corpus.has(code)]:
         raise InputError(f"The corpus has no {', '.join(missing)}.")
     rows = corpus.rows(list(named), parallel)

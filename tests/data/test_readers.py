@@ -6,6 +6,7 @@ import openpyxl
 import pytest
 
 import langdims_jax as ld
+from langdims_jax.data.corpus import corpus_languages
 from langdims_jax.data.downloads import SAMPLE
 from langdims_jax.data.languages import language_code
 from langdims_jax.data.prompts import read_prompts
@@ -160,3 +161,11 @@ def test_language_names(code, names):
 def test_unknown_languages(name):
     with pytest.raises(ld.InputError, match="Unknown language"):
         language_code(name)
+
+
+def test_flores_languages_that_share_a_code_are_told_apart(tmp_path):
+    for name in ("pes_Arab", "prs_Arab", "eng_Latn"):
+        (tmp_path / f"{name}.dev").write_text(name)
+    assert corpus_languages(tmp_path) == ["eng_Latn", "pes_Arab"]
+    for lang, expected in {"Persian": "pes_Arab", "PRS_Arab": "prs_Arab"}.items():
+        assert ld.read_corpus(tmp_path, [lang])[lang] == [expected]
