@@ -13,7 +13,7 @@ from langdims_jax.data.text import read_lines
 from langdims_jax.errors import InputError
 
 _DEFAULT_SPLITS = ("train", "dev")
-# FLORES-200 has two files for each of fa and ak. The second is read only if it is asked for by name.
+# FLORES-200 has two files for each of fa and ak. The second is read only when it is named.
 _SHARED_CODES = (("pes_Arab", "prs_Arab"), ("aka_Latn", "twi_Latn"))
 
 

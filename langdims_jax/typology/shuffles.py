@@ -17,6 +17,7 @@ from scipy import special
 from langdims_jax.typology.design import Group
 
 ALPHA = 0.05
+_MOST_TURNS = 200
 _ROUNDING = 1e-6  # scores that differ by less are the same score
 
 
@@ -68,24 +69,45 @@ def judge(
     draws: Float[np.ndarray, "features draws"],
     arrangements: Sequence[int],
 ) -> list[Verdict]:
-    """Two-sided tests of each real score as one more draw, with Holm's correction.
+    """Two-sided tests of each real score as one more draw, corrected for the features.
 
     Counting draws cannot give a p-value below 1 / (draws + 1), which no correction would leave
-    significant. Student's t can, but assumes normal draws; so it is never allowed below what was
-    seen to happen by chance, nor below one over the number of arrangements.
+    significant. Student's t can, but assumes normal draws, and real ones have a long lower tail.
+    So each draw also takes a turn as the real score, and no p-value is smaller than those turns
+    show to be possible by chance.
     """
-    count = draws.shape[1]
+    floors = np.array([1 / count for count in arrangements])
+    effects, by_t = _t_test(real, draws, floors)
+    turns = range(min(draws.shape[1], _MOST_TURNS))
+    others = (np.column_stack([np.delete(draws, turn, axis=1), real]) for turn in turns)
+    by_chance = np.array([_t_test(draws[:, turn], x, floors)[1] for turn, x in enumerate(others)])
+
+    def as_small(values: np.ndarray) -> Int[np.ndarray, " features"]:
+        return np.searchsorted(np.sort(values, axis=None), by_t, "right")
+
+    p = np.maximum(by_t, as_small(by_chance) / (by_chance.size + len(real)))
+    # Westfall and Young's count of the turns in which any feature did as well.
+    matched = as_small(by_chance.min(1))
+    corrected = np.maximum(holm(p), np.where(matched, (matched + 1) / (len(turns) + 1), 0))
     mean, sd = draws.mean(1), draws.std(1, ddof=1)
-    varies = sd > _ROUNDING
-    effects = (real - mean) / np.where(varies, sd, np.inf)
-    by_t = 2 * special.stdtr(count - 1, -abs(effects) / math.sqrt(1 + 1 / count))
-    as_far = abs(draws - mean[:, None]) >= abs(real - mean)[:, None] - _ROUNDING
-    p = np.max([by_t, as_far.sum(1) / (count + 1), [1 / n for n in arrangements]], axis=0)
-    rows = np.transpose([mean, sd, real - mean, effects, p, holm(p)]).tolist()
+    rows = np.transpose([mean, sd, real - mean, effects, p, corrected]).tolist()
     return [
-        Verdict(*row) if has_effect else Verdict(*row)._replace(effect=None)
-        for row, has_effect in zip(rows, varies, strict=True)
+        Verdict(*row) if varies else Verdict(*row)._replace(effect=None)
+        for row, varies in zip(rows, sd > _ROUNDING, strict=True)
     ]
+
+
+def _t_test(
+    real: Float[np.ndarray, " features"],
+    draws: Float[np.ndarray, "features draws"],
+    floors: Float[np.ndarray, " features"],
+) -> tuple[Float[np.ndarray, " features"], Float[np.ndarray, " features"]]:
+    """Effects, and p-values that are at least `floors` and the share of draws as far out."""
+    count, mean, sd = draws.shape[1], draws.mean(1), draws.std(1, ddof=1)
+    effects = (real - mean) / np.where(sd > _ROUNDING, sd, np.inf)
+    p = 2 * special.stdtr(count - 1, -abs(effects) / math.sqrt(1 + 1 / count))
+    as_far = abs(draws - mean[:, None]) >= abs(real - mean)[:, None] - _ROUNDING
+    return effects, np.max([p, as_far.sum(1) / (count + 1), floors], axis=0)
 
 
 def holm(p: Float[np.ndarray, " tests"]) -> Float[np.ndarray, " tests"]:
@@ -95,5 +117,5 @@ def holm(p: Float[np.ndarray, " tests"]) -> Float[np.ndarray, " tests"]:
 
 
 def smallest_effect(draws: int, features: int) -> float:
-    """The standard deviations that one feature needs to be significant after the correction."""
+    """The fewest standard deviations at which a feature can be significant after the correction."""
     return float(-special.stdtrit(draws - 1, ALPHA / features / 2) * math.sqrt(1 + 1 / draws))

@@ -83,7 +83,18 @@ def test_the_statistic_is_a_t_test_of_one_against_the_draws():
         [0.09, 0.04, 0.09, 0.9]
     )
     edge = draws.mean(1) + shuffles.smallest_effect(20, 3) * draws.std(1, ddof=1)
-    assert shuffles.judge(edge, draws, [10**9] * 3)[0].p_corrected == pytest.approx(0.05)
+    assert stats.ttest_ind(edge[:1], draws[0]).pvalue == pytest.approx(0.05 / 3)
+
+
+def test_skewed_draws_give_no_more_false_findings():
+    rng, found, p = np.random.default_rng(0), 0, []
+    for _ in range(200):
+        scores = -rng.gamma(2, size=(40, 21))
+        verdicts = shuffles.judge(scores[:, 0], scores[:, 1:], [10**9] * 40)
+        found += any(verdict.p_corrected <= 0.05 for verdict in verdicts)
+        p += [verdict.p for verdict in verdicts]
+    assert found <= 16  # Student's t alone gives several times as many
+    assert np.mean(np.less(p, 0.005)) < 0.008
 
 
 def test_a_feature_that_no_shuffle_changes_has_no_effect():
