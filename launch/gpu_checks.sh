@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 
 XLA_PYTHON_CLIENT_PREALLOCATE=false python3 -m pytest -q \
     tests/models/test_{parity,encoders}.py tests/runtime tests/steering/test_{edits,methods}.py \
-    tests/typology/test_svcca.py
+    tests/typology/test_svcca.py tests/finetune/test_t5.py
 python3 experiments/benchmarks/generation.py --shape=llama-2-7b --repeats=3 \
     --peer_batch_sizes=128,256 "$@"
 python3 experiments/benchmarks/sweep.py --shape=llama-2-7b --dtype=bfloat16 --repeats=2 \
