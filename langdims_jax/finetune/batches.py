@@ -43,9 +43,7 @@ class Examples:
                 ids = [x if len(x) <= max_length else [*x[: max_length - 1], x[-1]] for x in ids]
                 chunks.append(Sentences.of(ids))
             tokens, _, lengths, _ = zip(*chunks, strict=True)
-            lengths_joined = np.concatenate(lengths)
-            starts = np.cumsum(lengths_joined) - lengths_joined
-            self._sides.append(_Side(np.concatenate(tokens), starts, lengths_joined))
+            self._sides.append(_Side(np.concatenate(tokens), np.concatenate(lengths)))
             self.truncated[name] = cut
 
     def __len__(self) -> int:
@@ -91,8 +89,8 @@ class Examples:
 
 
 class _Side:
-    def __init__(self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
-        self.tokens, self.starts, self.lengths = tokens, starts, lengths
+    def __init__(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
+        self.tokens, self.starts, self.lengths = tokens, np.cumsum(lengths) - lengths, lengths
         self.mean_length, self.longest = lengths.mean(), int(lengths.max())
 
     def grid(self, indices: np.ndarray, rows: int, size: float) -> tuple[np.ndarray, ...]:

@@ -16,7 +16,7 @@ from langdims_jax.finetune.training import Training
 from langdims_jax.models.layers import Dropout
 from langdims_jax.models.t5 import EMBEDDING, HEAD
 from langdims_jax.models.t5_weights import Arrays, Blueprint
-from langdims_jax.runtime.devices import enable_compilation_cache, plan_for
+from langdims_jax.runtime.devices import enable_compilation_cache, plan_for, replicated
 
 Scalar = Float[Array, ""]
 
@@ -58,7 +58,7 @@ class Optimiser:
             ),
         )
         self.shape = training.accumulate, mesh.size
-        self.everywhere = same = NamedSharding(mesh, PartitionSpec())
+        self.everywhere = same = replicated(mesh)
         by_device = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names[0]))
         options = dict(plan_for(dtype).compiler_options or {})
         if jax.default_backend() == "gpu":  # so that a resumed run gives the same bits

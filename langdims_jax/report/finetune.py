@@ -9,26 +9,19 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from langdims_jax.data.languages import language_name
-from langdims_jax.errors import InputError
 from langdims_jax.finetune.evaluation import SYSTEMS
+from langdims_jax.finetune.run import METRICS, VERSION
 from langdims_jax.metrics.translation import LABELS
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import Picture, write_page
-from langdims_jax.runtime.outputs import Fields
+from langdims_jax.runtime.outputs import Fields, read_record
 
 _POINTS = 300
 
 
 def read_metrics(run: str | os.PathLike[str]) -> Fields:
-    path = Path(run).expanduser() / "metrics.json"
-    try:
-        metrics = json.loads(path.read_bytes())
-        version = metrics["version"]
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{path} is missing or damaged, so that run is not finished.") from error
-    if version != 1:
-        raise InputError(f"{path} has format version {version}; upgrade langdims to read it.")
-    return metrics
+    path = Path(run).expanduser() / METRICS
+    return read_record(path, VERSION, "is missing or damaged, so that run is not finished")
 
 
 def write_finetune_report(

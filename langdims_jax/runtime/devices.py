@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import psutil
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from langdims_jax.errors import InputError
 from langdims_jax.models.weights import MODEL_AXIS
@@ -74,6 +74,10 @@ def make_mesh(devices: int = 1) -> Mesh:
     return jax.make_mesh(
         (devices,), (MODEL_AXIS,), (AxisType.Auto,), devices=jax.local_devices()[:devices]
     )
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
 
 
 def free_bytes(mesh: Mesh) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 
 from langdims_jax.errors import InputError
 from langdims_jax.models.checkpoint import Checkpoint
@@ -39,7 +38,7 @@ class Model(abc.ABC):
         self.checkpoint = Checkpoint(name, revision)
         blueprint, split_sizes = self._configure(self.checkpoint.read_json("config.json"))
         self.mesh = hardware.make_mesh(devices)
-        self.everywhere = NamedSharding(self.mesh, PartitionSpec())
+        self.everywhere = hardware.replicated(self.mesh)
         if math.gcd(*split_sizes.values()) % devices:
             sizes = ", ".join(f"{size} {name}" for name, size in split_sizes.items())
             raise InputError(f"{devices} devices do not divide this model's {sizes}.")

@@ -71,6 +71,18 @@ def claim(path: Path, settings: Fields, about: Fields, taken: bool) -> None:
         raise InputError(f"{path} exists already. Choose another output, or delete it.")
 
 
+def read_record(path: Path, version: int, if_unreadable: str) -> Fields:
+    """A JSON object of this format version. `if_unreadable` follows the path in that message."""
+    try:
+        record = json.loads(path.read_bytes())
+        found = record["version"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} {if_unreadable}.") from error
+    if found != version:
+        raise InputError(f"{path} has format version {found}; upgrade langdims to read it.")
+    return record
+
+
 def has_content(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 

@@ -21,7 +21,7 @@ from langdims_jax.models.decoder import Block, Decoder, Vocabulary
 from langdims_jax.models.layers import Rotation, rotation
 from langdims_jax.models.sites import Hidden, Intervention, Site, Units
 from langdims_jax.models.weights import MODEL_AXIS
-from langdims_jax.runtime.devices import Plan, free_bytes, plan_for, round_up
+from langdims_jax.runtime.devices import Plan, free_bytes, plan_for, replicated, round_up
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.steps import ON_DEVICE, Step
 
@@ -57,7 +57,7 @@ class Programs:
         self.config, self.plan = decoder.config, plan_for(dtype)
         self.key_bytes = self.config.kv_heads * self.config.head_dim * dtype.itemsize
         self._mesh, self._dtype = mesh, storage_type(dtype)
-        self._everywhere = NamedSharding(mesh, PartitionSpec())
+        self._everywhere = replicated(mesh)
         self._by_head = NamedSharding(mesh, PartitionSpec(None, MODEL_AXIS, None))
         self._spare: Pool | None = None
 

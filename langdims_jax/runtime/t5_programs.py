@@ -6,13 +6,13 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from langdims_jax.models.attention import KeyValues, Layout, recall, storage_type, store
 from langdims_jax.models.sites import Hidden
 from langdims_jax.models.t5 import T5, Attended, Grid, Heads, T5Block, T5Ends
-from langdims_jax.runtime.devices import plan_for
+from langdims_jax.runtime.devices import plan_for, replicated
 from langdims_jax.runtime.packing import Rows
 from langdims_jax.runtime.programs import compile_module, into_stages
 from langdims_jax.runtime.steps import Step
@@ -28,7 +28,7 @@ class T5Programs:
         self.config = config = t5.ends.config
         self.plan, self._dtype = plan_for(dtype), storage_type(dtype)
         self.key_bytes = config.heads * config.head_dim * dtype.itemsize
-        self._everywhere = same = NamedSharding(mesh, PartitionSpec())
+        self._everywhere = same = replicated(mesh)
         # A decode step that scanned over stacked weights would spend its time copying them.
         blocks = [
             jax.tree.map(lambda x, n=n: x[n], t5.decoder) for n in range(config.decoder_layers)

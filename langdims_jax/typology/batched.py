@@ -16,7 +16,6 @@ import numpy as np
 import psutil
 import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it can be limited)
 import threadpoolctl
-from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
@@ -56,7 +55,7 @@ class Stack:
         hardware.enable_compilation_cache()
         self._names, self._variance = names, np.float32(variance)
         self._mesh = hardware.make_mesh(devices or jax.local_device_count())
-        self._everywhere = NamedSharding(self._mesh, PartitionSpec())
+        self._everywhere = hardware.replicated(self._mesh)
         self._matrices = self._upload(matrices)
         _, self.samples, width = self._matrices.shape
         self._basis_shape = min(self.samples, width), self.samples

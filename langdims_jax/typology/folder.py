@@ -10,6 +10,7 @@ from langdims_jax.runtime.outputs import (
     Fields,
     append_row,
     prepare_to_append,
+    read_record,
     require_same_settings,
     whole_lines,
     write_csv,
@@ -28,7 +29,7 @@ class StudyFolder:
     def __init__(self, path: Path, settings: Fields, extent: Fields, about: Fields) -> None:
         self.path, self._has_begun, runs = path, False, []
         if (path / RECORD).exists():
-            stored = _read_record(path / RECORD)
+            stored = read_record(path / RECORD, VERSION, "is damaged, or not the record of a study")
             require_same_settings(path, stored["settings"], settings)
             _require_no_less(path, stored["extent"], extent)
             runs = [run for run in stored["runs"] if run != json.loads(json.dumps(about))]
@@ -81,17 +82,6 @@ class StudyFolder:
         row = {"groups": list(ranks), "ranks": list(ranks.values()), "pairs": pairs}
         append_row(self.path / SCORES, {"model": model, "layer": layer, **row})
         self._scores[model, layer] |= scores
-
-
-def _read_record(path: Path) -> Fields:
-    try:
-        record = json.loads(path.read_bytes())
-        version = record["version"]
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or not the record of a study.") from error
-    if version != VERSION:
-        raise InputError(f"{path} has format version {version}; upgrade langdims to read it.")
-    return record
 
 
 def _require_no_less(path: Path, stored: Fields, wanted: Fields) -> None:
