@@ -1,7 +1,11 @@
 """Small random T5 checkpoints, and transformers as the oracle."""
 
 import collections
+import json
 
+import numpy as np
+import pytest
+import safetensors.numpy
 import torch
 import transformers
 
@@ -50,3 +54,14 @@ class T5Oracle:
         batch = self.tokenizer(texts, padding=True, return_tensors="pt")
         tokens = self.model.generate(**batch, **options)
         return self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+
+
+def assert_same_model(*runs):
+    """Two runs trained alike, up to the order of sums."""
+    first, second = (json.loads((run / "model/training.json").read_bytes()) for run in runs)
+    assert first["truncated"] == second["truncated"]
+    for key in ("losses", "validation"):
+        assert first[key] == pytest.approx(second[key], abs=1e-4)
+    first, second = (safetensors.numpy.load_file(run / "model/model.safetensors") for run in runs)
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], atol=1e-4)

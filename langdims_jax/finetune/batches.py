@@ -9,11 +9,12 @@ from jaxtyping import Float, Int
 from tokenizers import Tokenizer as Pipeline
 
 from langdims_jax.finetune.pairs import Pair
-from langdims_jax.models.sentences import Sentences
 from langdims_jax.models.t5 import Grid
+from langdims_jax.models.tokenizer import shorten
 from langdims_jax.runtime.packing import PADDING
 
 _CHUNK = 50_000
+_READ_AHEAD = 20_000  # pairs of a large corpus that are tokenised before training starts
 # Each size is compiled, so there are few: the first holds over half of the batches.
 _FIRST_SIZE, _GROWTH = 1.05, 1.15
 
@@ -29,30 +30,36 @@ class Batch(NamedTuple):
 
 class Examples:
     def __init__(
-        self, pairs: Sequence[Pair], pipeline: Pipeline, max_length: int, start_token: int
+        self,
+        pairs: Sequence[Pair],
+        pipeline: Pipeline,
+        max_length: int,
+        start_token: int,
+        lazy: bool = False,
     ) -> None:
-        """A side over `max_length` is cut, and keeps its end token."""
-        self._start, self._sides = start_token, []
-        self.truncated: dict[str, int] = {}
-        for side, name in enumerate(Pair._fields):
-            chunks, cut = [], 0
-            for first in range(0, len(pairs), _CHUNK):
-                texts = [pair[side] for pair in pairs[first : first + _CHUNK]]
-                ids = [encoding.ids for encoding in pipeline.encode_batch_fast(texts)]
-                cut += sum(len(each) > max_length for each in ids)
-                ids = [x if len(x) <= max_length else [*x[: max_length - 1], x[-1]] for x in ids]
-                chunks.append(Sentences.of(ids))
-            tokens, _, lengths, _ = zip(*chunks, strict=True)
-            self._sides.append(_Side(np.concatenate(tokens), np.concatenate(lengths)))
-            self.truncated[name] = cut
+        """A side over `max_length` is cut, and keeps its end token. If `lazy`, most of a large
+        corpus is tokenised only when a batch needs it."""
+        self._start, self._vocabulary = start_token, pipeline.get_vocab_size()
+        stride = max(1, len(pairs) // _READ_AHEAD) if lazy else 1
+        self.is_lazy = stride > 1
+        self._sides = [
+            _Side([pair[side] for pair in pairs], pipeline, max_length, stride) for side in (0, 1)
+        ]
 
     def __len__(self) -> int:
         return len(self._sides[0].lengths)
 
+    def truncated(self) -> dict[str, int]:
+        for side in self._sides:
+            side.tokenise(np.arange(len(self)))
+        return {name: side.cut for name, side in zip(Pair._fields, self._sides, strict=True)}
+
     @property
     def tokens(self) -> Int[np.ndarray, " used"]:
         """Every token that a batch can hold, padding included."""
-        used = (np.flatnonzero(np.bincount(side.tokens)) for side in self._sides)
+        if self.is_lazy:
+            return np.arange(self._vocabulary)
+        used = (np.flatnonzero(np.bincount(side.tokens.ravel())) for side in self._sides)
         return np.unique(np.concatenate([[0, self._start], *used]))
 
     def by_length(self) -> Int[np.ndarray, " pairs"]:
@@ -65,6 +72,8 @@ class Examples:
         self, indices: Int[np.ndarray, " pairs"], batch_size: int, shape: tuple[int, int]
     ) -> Batch:
         """Deals the pairs out to (parts, devices), longest first, so that all are equally full."""
+        for side in self._sides:
+            side.tokenise(indices)
         count, rows = math.prod(shape), -(-batch_size // math.prod(shape))
         order = indices[np.argsort(-self._sides[1].lengths[indices], kind="stable")]
         hands = [order[hand::count] for hand in range(count)]
@@ -89,16 +98,30 @@ class Examples:
 
 
 class _Side:
-    def __init__(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
-        self.tokens, self.starts, self.lengths = tokens, np.cumsum(lengths) - lengths, lengths
-        self.mean_length, self.longest = lengths.mean(), int(lengths.max())
+    def __init__(self, texts: list[str], pipeline: Pipeline, max_length: int, stride: int) -> None:
+        self._texts, self._pipeline, self.cut = texts, pipeline, 0
+        self.tokens = np.zeros((len(texts), max_length), np.int32)
+        self.lengths = np.zeros(len(texts), int)  # 0 until a text is tokenised
+        self.tokenise(np.arange(0, len(texts), stride))
+        self.mean_length = self.lengths[::stride].mean()
+        self.longest = max_length if stride > 1 else int(self.lengths.max())
+
+    def tokenise(self, indices: Int[np.ndarray, " texts"]) -> None:
+        new, most = indices[self.lengths[indices] == 0].tolist(), self.tokens.shape[1]
+        for first in range(0, len(new), _CHUNK):
+            chunk = new[first : first + _CHUNK]
+            encodings = self._pipeline.encode_batch_fast([self._texts[n] for n in chunk])
+            for index, encoding in zip(chunk, encodings, strict=True):
+                ids = shorten(encoding.ids, most)
+                self.tokens[index, : len(ids)], self.lengths[index] = ids, len(ids)
+                self.cut += len(encoding) > most
 
     def grid(self, indices: np.ndarray, rows: int, size: float) -> tuple[np.ndarray, ...]:
         total = min(8 * math.ceil(size / 8), rows * self.longest)
         row, position = np.nonzero(np.arange(self.longest) < self.lengths[indices, None])
         tokens, places = np.zeros((2, total), np.int32)
         cells, owners = np.zeros((2, rows, self.longest), np.int32)
-        tokens[: len(row)] = self.tokens[self.starts[indices][row] + position]
+        tokens[: len(row)] = self.tokens[indices[row], position]
         places[: len(row)] = row * self.longest + position
         owners[:] = PADDING
         cells[row, position], owners[row, position] = np.arange(len(row)), 0

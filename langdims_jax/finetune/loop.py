@@ -18,7 +18,7 @@ from langdims_jax.finetune.optimiser import Optimiser, State
 from langdims_jax.finetune.training import Training
 from langdims_jax.models.t5_weights import Arrays
 
-VERSION = 1
+VERSION = 2  # version 1 tokenised any corpus in advance, and kept only its tokens' embeddings
 _log = logging.getLogger(__name__)
 
 
@@ -46,15 +46,18 @@ class Checkpoints:
             cleanup_tmp_directories=True,
         )
         self._interval, self._saved_at, self._cost = interval, time.monotonic(), 0.0
+        self.progress = Progress()
+        if self._store.latest is not None:
+            stored = self._store.load_checkpointables(None, {"progress": None})["progress"]
+            if stored["version"] > VERSION:
+                raise InputError(f"{folder} is of a newer format; upgrade langdims.")
+            self.progress = Progress(**stored)
 
-    def restore(self, optimiser: Optimiser, load: Callable[[], Arrays]) -> tuple[State, Progress]:
+    def restore(self, optimiser: Optimiser, load: Callable[[], Arrays]) -> State:
         if self._store.latest is None:
-            return optimiser.start(load()), Progress()
-        abstract = {"state": optimiser.abstract_state(), "progress": None}
-        stored = self._store.load_checkpointables(None, abstract)
-        if stored["progress"]["version"] != VERSION:
-            raise InputError(f"{self._store.directory} is of a newer format; upgrade langdims.")
-        return stored["state"], Progress(**stored["progress"])
+            return optimiser.start(load())
+        abstract = {"state": optimiser.abstract_state()}
+        return self._store.load_checkpointables(None, abstract)["state"]
 
     def is_due(self, at_epoch_end: bool) -> bool:
         waited = time.monotonic() - self._saved_at
@@ -85,7 +88,7 @@ def train(
 ) -> Progress:
     """Trains from the last checkpoint, or else from `load()`, and calls `keep` with each model
     that is the one to keep so far."""
-    state, progress = checkpoints.restore(optimiser, load)
+    state, progress = checkpoints.restore(optimiser, load), checkpoints.progress
     size, per_epoch = training.batch_size, steps_per_epoch(len(examples), training)
     began = time.monotonic() - progress.seconds
     pending: list[jax.Array] = []  # read a step late, so that an accelerator never waits

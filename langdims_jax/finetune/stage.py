@@ -62,10 +62,10 @@ def run_stage(
         about = {"model": start.describe(), "versions": versions()}
         claim(done, settings, about, taken=done.exists() or any(folder.glob("checkpoints/*")))
         if not done.exists():
-            trainee = Trainee(stage, start, training, devices)
             checkpoints = loop.Checkpoints(folder / "checkpoints", checkpoint_seconds)
             with contextlib.closing(checkpoints):
-                trainee.train(checkpoints, draft)
+                lazy = checkpoints.progress.version > 1
+                Trainee(stage, start, training, devices, lazy).train(checkpoints, draft)
             draft.rename(done)
         return json.loads((done / RECORD).read_bytes())
 
@@ -74,7 +74,12 @@ class Trainee:
     """A model with a stage's vocabulary, its examples and its optimiser."""
 
     def __init__(
-        self, stage: Stage, start: TranslationModel, training: Training, devices: int | None = None
+        self,
+        stage: Stage,
+        start: TranslationModel,
+        training: Training,
+        devices: int | None = None,
+        lazy: bool = True,
     ) -> None:
         self._stage, self._start, self._training = stage, start, training
         self._vocabulary = _vocabulary(stage, start)
@@ -91,8 +96,8 @@ class Trainee:
                 f"Training takes over {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free. "
                 "Trim the vocabulary, or use a smaller model."
             )
-        self.examples = self._tokenise(stage.train)
-        if any(cut := self.examples.truncated.values()):
+        self.examples = self._tokenise(stage.train, lazy)
+        if not self.examples.is_lazy and any(cut := self.examples.truncated().values()):
             _log.warning("%d sources and %d targets are cut at max_length.", *cut)
         self._held_out = self._tokenise(stage.validation) if stage.validation else None
         tokens = np.union1d(self.examples.tokens, (self._held_out or self.examples).tokens)
@@ -133,7 +138,7 @@ class Trainee:
         record = {
             "name": stage.name,
             "pairs": len(self.examples),
-            "truncated": self.examples.truncated,
+            "truncated": self.examples.truncated(),
             "added": self._vocabulary.added,
             "vocabulary": len(self._vocabulary),
             "epochs": epochs,
@@ -147,9 +152,9 @@ class Trainee:
         rows = self._blueprint.config.vocab_size
         return _resized(self._start.tensors, self._vocabulary, rows, self._training.seed)
 
-    def _tokenise(self, pairs: Sequence[Pair]) -> Examples:
+    def _tokenise(self, pairs: Sequence[Pair], lazy: bool = False) -> Examples:
         start_token = self._start.config.start_token
-        return Examples(pairs, self._pipeline, self._training.max_length, start_token)
+        return Examples(pairs, self._pipeline, self._training.max_length, start_token, lazy)
 
 
 def _vocabulary(stage: Stage, start: TranslationModel) -> Vocabulary:

@@ -8,6 +8,7 @@ from typing import Any
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.finetune.lexicon import Lexicon
 from langdims_jax.finetune.pairs import tidy
+from langdims_jax.models.tokenizer import shorten
 from langdims_jax.runtime.beams import Search
 from langdims_jax.runtime.outputs import Fields, digest
 from langdims_jax.runtime.t5_engine import search_all
@@ -59,7 +60,7 @@ class Translation:
         prepared = Preparation(**preparation).apply(texts)
         self._sources = model.tokenizer.encode([f"{prefix}{text}" for text in prepared])
         if truncate:
-            self._sources = [[*x[:-1][: model.longest_input - 1], x[-1]] for x in self._sources]
+            self._sources = [shorten(x, model.longest_input) for x in self._sources]
         for index, (text, tokens) in enumerate(zip(texts, self._sources, strict=True)):
             place = places[index] if places else f"Text {index + 1}"
             model.require_readable(

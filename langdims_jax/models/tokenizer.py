@@ -110,3 +110,8 @@ def _without_second_bos(encoding: tokenizers.Encoding) -> list[int]:
     ids = encoding.ids
     doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]
     return ids[1:] if doubled else ids
+
+
+def shorten(tokens: list[int], most: int) -> list[int]:
+    """At most so many tokens, of which the last is still the end token."""
+    return [*tokens[:-1][: most - 1], *tokens[-1:]]

@@ -104,7 +104,7 @@ def test_a_trimmed_vocabulary_keeps_its_texts_and_spells_others(pipeline):
 def test_truncation_is_counted_and_keeps_the_end_token(pipeline):
     examples = Examples([Pair("a", "x" * 30), Pair("a", "the")], pipeline, 8, 0)
     batch = examples.batch(np.arange(2), 2, (1, 1))
-    assert examples.truncated == {"source": 0, "target": 1}
+    assert examples.truncated() == {"source": 0, "target": 1}
     assert batch.labels[batch.shares > 0][[7, 9]].tolist() == [1, 1]
     assert batch.shares.sum() == pytest.approx(1)
 

@@ -1,15 +1,17 @@
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import command_flags
-from langdims_jax.finetune import loop
+from langdims_jax.finetune import batches, loop
 from langdims_jax.finetune.batches import Examples
+from langdims_jax.finetune.stage import Trainee
 from tests.helpers import ENGLISH, FRENCH
-from tests.t5s import T5Oracle
+from tests.t5s import T5Oracle, assert_same_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -143,6 +145,34 @@ def test_a_loss_that_is_not_finite_stops_the_run(refused, command, tmp_path, mon
     assert "not finite at step 5" in message
     assert [path.name for path in (tmp_path / "checkpoints").glob("[0-9]*")] == ["4"]
     assert not (tmp_path / "model").exists()
+
+
+def test_tokenising_on_demand_trains_the_same_weights(cli, command, tmp_path, monkeypatch):
+    command += ["--max_epochs=1", "--dropout=0"]
+    cli(*command, f"--out={tmp_path / 'ahead'}")
+    monkeypatch.setattr(batches, "_READ_AHEAD", 5)
+    cli(*command, f"--out={tmp_path / 'lazy'}")
+    assert_same_model(tmp_path / "ahead", tmp_path / "lazy")
+
+
+def test_a_run_of_version_1_opens_and_resumes(tmp_path, monkeypatch):
+    stored = Path(__file__).parent / "run-v1"
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    assert "chrF" in ld.write_finetune_report(run).read_text("utf-8")
+    rows = [json.loads(line) for line in (run / "test.jsonl").read_bytes().splitlines()]
+    model = ld.load_translator(run / "model", dtype="float32")
+    assert ld.translate(model, [row["prompt"] for row in rows]) == [row["output"] for row in rows]
+
+    shutil.rmtree(run / "model")
+    monkeypatch.setattr(batches, "_READ_AHEAD", 5)  # so that this corpus counts as large
+    monkeypatch.setattr(Trainee, "load", None)  # only the checkpoint can supply the weights
+    ld.finetune_model(
+        ld.TranslationModel(stored / "start", "float32"),
+        ld.Materials("sample", "en", "fr", pairs=40, trim=True),
+        run,
+        ld.Training(max_epochs=2, max_length=8, keep_last=True, dropout=0.0),
+    )
+    assert_same_model(stored / "run", run)
 
 
 def test_bad_input_is_refused(refused, command, tmp_path):
