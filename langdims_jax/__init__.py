@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from langdims_jax.runtime.embedding import embed as embed
     from langdims_jax.runtime.encoder_model import EncoderModel as EncoderModel
     from langdims_jax.runtime.encoder_model import load_encoder as load_encoder
+    from langdims_jax.runtime.hosts import connect_hosts as connect_hosts
+    from langdims_jax.runtime.hosts import shared_output as shared_output
     from langdims_jax.runtime.model import LanguageModel as LanguageModel
     from langdims_jax.runtime.model import load_model as load_model
     from langdims_jax.runtime.pooling import Pooling as Pooling
@@ -79,6 +81,7 @@ _MODULES = {
     "Task": "steering.sweeps.task",
     "Training": "finetune.training",
     "TranslationModel": "runtime.t5_model",
+    "connect_hosts": "runtime.hosts",
     "embed": "runtime.embedding",
     "embed_corpus": "typology.vectors",
     "fill_template": "steering.templates",
@@ -98,6 +101,7 @@ _MODULES = {
     "read_wals": "typology.wals",
     "save_lens": "report.lens",
     "score": "metrics.scores",
+    "shared_output": "runtime.hosts",
     "stream": "steering.generation",
     "study_typology": "typology.study",
     "svcca": "typology.svcca",

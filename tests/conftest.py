@@ -7,6 +7,8 @@ import pytest
 import langdims_jax as ld
 from langdims_jax.cli.main import run
 from tests.helpers import Oracle, make_checkpoint
+from tests.studies import bert, corpus, wals  # noqa: F401
+from tests.t5s import make_t5
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -23,7 +25,12 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tiny_folder):
-    return ld.load_model(tiny_folder, dtype="float32")
+    return ld.load_model(tiny_folder, dtype="float32", mesh=1)
+
+
+@pytest.fixture(scope="session")
+def mt5(tmp_path_factory):
+    return make_t5(tmp_path_factory.mktemp("mt5"))
 
 
 @pytest.fixture(scope="session")

@@ -73,8 +73,12 @@ def make_checkpoint(folder, family="llama", seed=0, dtype=torch.float32, **optio
 
 
 class Oracle:
+    """With eager attention, since the fused kind leaves out Gemma 2's cap."""
+
     def __init__(self, name):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager"
+        )
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     @torch.no_grad()

@@ -45,7 +45,7 @@ def train(folder: Path, corpus: str, langs: list, dtype: str, steps: int, trim: 
     compiling, pairs = watch_compiling(), _shuffled(corpus, langs)
     texts = [text for pair in pairs for text in pair] if trim else None
     model = ld.TranslationModel(folder / "model", dtype)
-    trainee = Trainee(Stage("", [], pairs, trim_to=texts), model, ld.Training())
+    trainee = Trainee(Stage("", [], pairs, trim_to=texts), model, ld.Training(), model.mesh)
     optimiser, compiled = trainee.optimiser, set()
     state = optimiser.start(trainee.load())
 
@@ -54,7 +54,7 @@ def train(folder: Path, corpus: str, langs: list, dtype: str, steps: int, trim: 
         for step, indices in enumerate(np.arange(_BATCH * steps).reshape(steps, _BATCH)):
             batch = trainee.examples.batch(indices, _BATCH, optimiser.shape)
             if not only_new_sizes or batch.labels.shape not in compiled:
-                state, _ = optimiser.step(state, batch, step)
+                state, _ = optimiser.step(state, optimiser.put(batch), step)
                 compiled.add(batch.labels.shape)
         jax.block_until_ready(state)
 

@@ -25,7 +25,7 @@ def run(values: flags.FlagValues) -> options.Result:
         split=values.split,
         sentences=values.sentences,
         pooling=options.pooling_from(values),
-        about={"flags": values.flag_values_dict()},
+        about={"flags": options.given_flags(values)},
     )
     return {
         "files": {lang: str(path) for lang, path in paths.items()},

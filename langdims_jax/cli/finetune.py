@@ -46,7 +46,7 @@ _TRAINING = {
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values, MODEL, split=False)
+    options.define_model_flags(values, MODEL)
     define = options.definer(values)
     define(_TEXT, "out", None, "A folder for model/, metrics.json and report.html.")
     for defaults, table in ((Materials, _MATERIALS), (Training, _TRAINING)):
@@ -54,7 +54,6 @@ def define_flags(values: flags.FlagValues) -> None:
             define(kind, name, getattr(defaults, name, None), text)
     define(_TEXT, "warmup_out", None, "Keep the first stage here, so that runs can share it.")
     define(flags.DEFINE_list, "compare", None, "Finished runs to show beside this one.")
-    define(_INTEGER, "devices", None, "How many devices share each batch. Default: all.")
     define(_REAL, "checkpoint_seconds", CHECKPOINT_SECONDS, "The longest time between checkpoints.")
 
 
@@ -77,8 +76,9 @@ def run(values: flags.FlagValues) -> options.Result:
         training,
         warmup_out=values.warmup_out,
         devices=values.devices,
+        mesh=values.mesh,
         checkpoint_seconds=values.checkpoint_seconds,
-        about={"flags": values.flag_values_dict()},
+        about={"flags": options.given_flags(values)},
     )
     report = write_finetune_report(out, values.compare or ())
     shown = {key: results[key] for key in ("data", "n", "scores", "chrf_lead")}

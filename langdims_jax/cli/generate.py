@@ -58,7 +58,7 @@ def run(values: flags.FlagValues) -> options.Result:
         if not values.out:
             return {"n": len(rows), "rows": table.run(values.batch_size, bar.update)}
         out = options.as_path(values.out)
-        resumed = table.run_to_file(out, values.flag_values_dict(), values.batch_size, bar.update)
+        resumed = table.run_to_file(out, options.given_flags(values), values.batch_size, bar.update)
         return {"n": len(rows), "out": str(out), "resumed": resumed}
 
 

@@ -40,7 +40,11 @@ def run(values: flags.FlagValues) -> options.Result:
         "model": model.checkpoint.fingerprint,
         "dtype": model.dtype.name,
     }
-    about = {"model": model.describe(), "flags": values.flag_values_dict(), "versions": versions()}
+    about = {
+        "model": model.describe(),
+        "flags": options.given_flags(values),
+        "versions": versions(),
+    }
     lens = logit_lens(
         model,
         prompt,

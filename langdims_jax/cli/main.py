@@ -4,6 +4,7 @@ import importlib
 import json
 import logging
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import langdims_jax
+from langdims_jax.cli import dry_run, options, surroundings
 from langdims_jax.errors import InputError
 
 COMMANDS = {
@@ -56,16 +58,38 @@ def run(arguments: Sequence[str]) -> int:
             raise InputError(f"Unexpected argument {unexpected[0]!r}. Write flags as --flag=value.")
         if len(extra) < len(operands):
             raise InputError(f"Give {' and '.join(operands)}.")
-        command = importlib.import_module(f"langdims_jax.cli.{name}")
-        result = command.run(values, *extra)
-    except (InputError, flags.Error) as error:
-        print(f"langdims {name}: {error}", file=sys.stderr)
-        return 2
+        with surroundings.entered(values) as speaks:
+            if "dry_run" in values and values.dry_run:
+                result, render = dry_run.run(values, name), dry_run.render
+            else:
+                command = importlib.import_module(f"langdims_jax.cli.{name}")
+                result = command.run(values, *map(surroundings.local_input, extra))
+                render = command.render
     except KeyboardInterrupt:
         print(f"langdims {name}: interrupted; the same command resumes.", file=sys.stderr)
         return 130
-    print(json.dumps(result, ensure_ascii=False) if values.json else command.render(result))
+    except Exception as error:
+        if not (message := _explain(error)):
+            raise
+        print(f"langdims {name}: {options.with_given_places(message)}", file=sys.stderr)
+        return 2
+    if speaks:
+        result = options.with_given_places(result)
+        print(json.dumps(result, ensure_ascii=False) if values.json else render(result))
     return 0
+
+
+def _explain(error: Exception) -> str | None:
+    """A message for what the user can mend; anything else is a fault, and keeps its trace."""
+    if isinstance(error, InputError | flags.Error):
+        return str(error)
+    if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+        return (
+            "Out of memory. Lower --batch_size or the lengths, use --dtype=bfloat16, or split the "
+            "model over more devices with --mesh; in training, raise --accumulate. --dry_run "
+            "shows what is needed. Finished work is kept."
+        )
+    return None
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from langdims_jax import buckets
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.pooling import Pooling
@@ -32,15 +33,40 @@ def _define(values: flags.FlagValues, kind: Callable[..., Any], *arguments: Any)
     kind(*arguments, flag_values=values, module_name=__name__)
 
 
-def define_model_flags(
-    values: flags.FlagValues, default: str | None = None, split: bool = True
-) -> None:
-    define = definer(values)
-    define(flags.DEFINE_string, "model", default, "A Hugging Face Hub id or a folder.")
-    define(flags.DEFINE_string, "revision", None, "A branch, tag or commit on the Hub.")
-    define(flags.DEFINE_string, "dtype", None, "float32 or bfloat16. The default suits the device.")
-    if split:
-        define(flags.DEFINE_integer, "devices", 1, "How many devices each layer is split over.")
+def define_model_flags(values: flags.FlagValues, default: str | None = None) -> None:
+    define, text, integer = definer(values), flags.DEFINE_string, flags.DEFINE_integer
+    define(text, "model", default, "A Hugging Face Hub id or a folder.")
+    define(text, "revision", None, "A branch, tag or commit on the Hub.")
+    define(text, "dtype", None, "float32 or bfloat16. The default suits the device.")
+    define(
+        text, "mesh", None, "4x2 is four copies, each on two devices; 8 is a count. Default: all."
+    )
+    define(integer, "devices", None, "Short for --mesh=1xN.")
+    define(flags.DEFINE_bool, "dry_run", False, "Only show the mesh, batch size and memory.")
+    define(flags.DEFINE_float, "device_gb", None, "A dry run is for accelerators of this size.")
+    define(flags.DEFINE_bool, "distributed", False, "Join the hosts of a TPU pod or a Slurm job.")
+    define(text, "coordinator", None, "Or join by hand: the HOST:PORT of process 0.")
+    define(integer, "processes", None, "With --coordinator, how many processes there are.")
+    define(integer, "process", None, "With --coordinator, this one's number, from 0.")
+    define(text, "profile", None, "Write a JAX profiler trace into this folder.")
+
+
+def model_options(values: flags.FlagValues) -> dict[str, Any]:
+    return {name: values[name].value for name in ("dtype", "revision", "devices", "mesh")}
+
+
+def given_flags(values: flags.FlagValues) -> dict[str, Any]:
+    """For an output's record."""
+    return with_given_places(values.flag_values_dict())
+
+
+def with_given_places(value: Any) -> Any:
+    """Names gs:// paths and shared outputs as the user did, and not by their local copies."""
+    if isinstance(value, dict):
+        return {key: with_given_places(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(with_given_places, value))
+    return buckets.original(value) if isinstance(value, str) else value
 
 
 def define_prompt_flags(values: flags.FlagValues) -> None:
@@ -154,13 +180,13 @@ def fields_of(
 def open_model(values: flags.FlagValues) -> "LanguageModel":
     from langdims_jax.runtime.model import LanguageModel
 
-    return LanguageModel(values.model, values.dtype, values.revision, values.devices)
+    return LanguageModel(values.model, **model_options(values))
 
 
 def open_any_model(values: flags.FlagValues) -> "AnyModel":
     from langdims_jax.runtime import encoder_model
 
-    return encoder_model.open_any_model(values.model, values.dtype, values.revision, values.devices)
+    return encoder_model.open_any_model(values.model, **model_options(values))
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

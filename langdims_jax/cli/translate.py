@@ -9,7 +9,7 @@ _SEARCH = ("max_new_tokens", "num_beams", "length_penalty")
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values, split=False)
+    options.define_model_flags(values)
     options.define_prompt_flags(values)
     define, integer = options.definer(values), flags.DEFINE_integer
     define(flags.DEFINE_string, "prefix", None, "Put before each text. Default: the task token.")
@@ -30,7 +30,7 @@ def run(values: flags.FlagValues) -> options.Result:
     from langdims_jax.runtime.outputs import digest, write_rows
     from langdims_jax.runtime.t5_model import TranslationModel
 
-    model = TranslationModel(values.model, values.dtype, values.revision)
+    model = TranslationModel(values.model, **options.model_options(values))
     search: options.Result = {name: values[name].value for name in _SEARCH}
     places, fields = [row.place for row in rows], [row.fields for row in rows]
     job = Translation(model, texts, prefix=values.prefix, places=places, **search)
@@ -42,7 +42,7 @@ def run(values: flags.FlagValues) -> options.Result:
             out := options.as_path(values.out),
             fields,
             job.settings | {"prompts": digest(fields)},
-            {"model": model.describe(), "flags": values.flag_values_dict()},
+            {"model": model.describe(), "flags": options.given_flags(values)},
             lambda missing: job.run(missing, values.batch_size),
             bar.update,
         )

@@ -69,7 +69,8 @@ def run(values: flags.FlagValues) -> options.Result:
     pictured = None if given is None else feature_ids(wals, given.split(","))
     models = [options.open_any_model(values)]
     if values.other_model:
-        models.append(open_any_model(values.other_model, values.dtype, devices=values.devices))
+        shared = options.model_options(values) | {"revision": None}
+        models.append(open_any_model(values.other_model, **shared))
     for layer in tsne_layers:
         require_range("A t-SNE layer", layer, 0, min(model.config.layers for model in models))
     study = study_typology(
@@ -82,7 +83,7 @@ def run(values: flags.FlagValues) -> options.Result:
         other_model=models[1] if values.other_model else None,
         embeddings=values.embeddings or (),
         split=values.split,
-        about={"flags": values.flag_values_dict()},
+        about={"flags": options.given_flags(values)},
     )
     return {
         "out": str(study.path),

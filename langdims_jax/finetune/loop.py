@@ -1,6 +1,7 @@
 """The training loop of one stage: epochs, early stopping, and Orbax checkpoints."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import time
@@ -9,16 +10,20 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from etils import epath
 from orbax.checkpoint import v1 as ocp
 from tqdm import tqdm
 
+from langdims_jax import buckets
 from langdims_jax.errors import InputError
 from langdims_jax.finetune.batches import Examples
 from langdims_jax.finetune.optimiser import Optimiser, State
 from langdims_jax.finetune.training import Training
 from langdims_jax.models.t5_weights import Arrays
+from langdims_jax.runtime import hosts
 
 VERSION = 2  # version 1 tokenised any corpus in advance, and kept only its tokens' embeddings
+_HOSTS_AGREE_EVERY = 16  # steps; agreeing on the time makes every device wait
 _log = logging.getLogger(__name__)
 
 
@@ -41,12 +46,12 @@ class Checkpoints:
 
     def __init__(self, folder: Path, interval: float) -> None:
         self._store = ocp.training.Checkpointer(
-            folder.resolve(),
+            _real_place(folder),
             preservation_policy=ocp.training.preservation_policies.LatestN(1),
             cleanup_tmp_directories=True,
         )
         self._interval, self._saved_at, self._cost = interval, time.monotonic(), 0.0
-        self.progress = Progress()
+        self.progress, self._asked = Progress(), itertools.count(1)
         if self._store.latest is not None:
             stored = self._store.load_checkpointables(None, {"progress": None})["progress"]
             if stored["version"] > VERSION:
@@ -56,24 +61,42 @@ class Checkpoints:
     def restore(self, optimiser: Optimiser, load: Callable[[], Arrays]) -> State:
         if self._store.latest is None:
             return optimiser.start(load())
-        abstract = {"state": optimiser.abstract_state()}
+        abstract = {"state": optimiser.abstract_state}
         return self._store.load_checkpointables(None, abstract)["state"]
 
     def is_due(self, at_epoch_end: bool) -> bool:
         waited = time.monotonic() - self._saved_at
-        return waited >= self._interval or (at_epoch_end and waited >= 10 * self._cost)
+        is_due = waited >= self._interval or (at_epoch_end and waited >= 10 * self._cost)
+        if jax.process_count() == 1:
+            return is_due
+        return (at_epoch_end or next(self._asked) % _HOSTS_AGREE_EVERY == 0) and hosts.leaders(
+            is_due
+        )
 
     def save(self, state: State, progress: Progress) -> None:
         start, content = (
             time.monotonic(),
             {"state": state, "progress": dataclasses.asdict(progress)},
         )
+        buckets.flush()  # a checkpoint counts on the best epoch's weights being stored
         self._store.save_checkpointables(len(progress.losses), content, force=True)
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - start
 
     def close(self) -> None:
         self._store.close()
+
+
+def remove_checkpoints(folder: Path) -> None:
+    buckets.flush()
+    if hosts.is_leader():
+        _real_place(folder).rmtree(missing_ok=True)
+
+
+def _real_place(folder: Path) -> epath.Path:
+    """Each host writes its own shards, so they cannot go through a working copy."""
+    place = buckets.original(str(folder)).removeprefix("file://")
+    return epath.Path(place if buckets.is_url(place) else Path(place).resolve())
 
 
 def train(
@@ -106,7 +129,7 @@ def train(
             range(done, per_epoch), label, per_epoch, False, initial=done, disable=None
         ):
             batch = examples.batch(order[step * size :][:size], size, optimiser.shape)
-            state, loss = optimiser.step(state, batch, epoch * per_epoch + step)
+            state, loss = optimiser.step(state, optimiser.put(batch), epoch * per_epoch + step)
             pending.append(loss)
             settle(leave=1)
             if step + 1 < per_epoch and checkpoints.is_due(at_epoch_end=False):
@@ -142,7 +165,8 @@ def _mean_loss(optimiser: Optimiser, weights: Arrays, examples: Examples, size: 
     count, order = -(-len(examples) // size), examples.by_length()
     batches = [order[number::count] for number in range(count)]
     losses = [
-        optimiser.evaluate(weights, examples.batch(x, size, optimiser.shape)) for x in batches
+        optimiser.evaluate(weights, optimiser.put(examples.batch(x, size, optimiser.shape)))
+        for x in batches
     ]
     return float(
         np.average(jax.device_get(losses), weights=list(map(examples.target_tokens, batches)))

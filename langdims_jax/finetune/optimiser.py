@@ -1,4 +1,8 @@
-"""The compiled training step: float32 master weights, and one batch over all devices."""
+"""The compiled training step: float32 master weights, and one batch over all devices.
+
+Weights and moments are split over the mesh's model axis. A step gathers a rounded copy of the
+matrices, and each device reads its own part of the batch with it.
+"""
 
 import functools
 import math
@@ -8,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
@@ -16,7 +21,8 @@ from langdims_jax.finetune.training import Training
 from langdims_jax.models.layers import Dropout
 from langdims_jax.models.t5 import EMBEDDING, HEAD
 from langdims_jax.models.t5_weights import Arrays, Blueprint
-from langdims_jax.runtime.devices import enable_compilation_cache, plan_for, replicated
+from langdims_jax.models.weights import MODEL_AXIS
+from langdims_jax.runtime.devices import AXES, enable_compilation_cache, plan_for, put, replicated
 
 Scalar = Float[Array, ""]
 
@@ -58,22 +64,23 @@ class Optimiser:
             ),
         )
         self.shape = training.accumulate, mesh.size
-        self.everywhere = same = replicated(mesh)
-        by_device = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names[0]))
+        self._mesh, self._everywhere = mesh, replicated(mesh)
+        self._by_device = NamedSharding(mesh, PartitionSpec(None, AXES))
         options = dict(plan_for(dtype).compiler_options or {})
         if jax.default_backend() == "gpu":  # so that a resumed run gives the same bits
             options["xla_gpu_exclude_nondeterministic_ops"] = True
-        jit = functools.partial(jax.jit, out_shardings=same, compiler_options=options or None)
-        self.start = jit(self._start)
-        self.step = jit(self._step, in_shardings=(same, by_device, same), donate_argnums=0)
-        self.evaluate = jit(self._evaluate, in_shardings=(same, by_device))
-
-    def abstract_state(self) -> State:
-        """The shapes that a checkpoint is read into."""
-        state = jax.eval_shape(lambda: self.start(self._blueprint.zeros()))
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), state
+        jit = functools.partial(jax.jit, compiler_options=options or None)
+        # The shapes and shardings that a checkpoint is read into.
+        self.abstract_state = jax.tree.map(
+            self._sharded, jax.eval_shape(lambda: self._start(blueprint.zeros()))
         )
+        split = jax.tree.map(lambda x: x.sharding, self.abstract_state)
+        self.start = jit(self._start, out_shardings=split)
+        self.step = jit(self._step, out_shardings=(split, self._everywhere), donate_argnums=0)
+        self.evaluate = jit(self._evaluate, out_shardings=self._everywhere)
+
+    def put(self, batch: Batch) -> Batch:
+        return put(batch, self._by_device)
 
     def gradients(self, weights: Arrays, batch: Batch, key: Array | None) -> tuple[Scalar, Arrays]:
         """Of the mean loss over the batch's target tokens."""
@@ -92,8 +99,15 @@ class Optimiser:
 
     def whole(self, weights: Arrays, embedding: Float[np.ndarray, "vocab width"]) -> Arrays:
         """The model's arrays, given a copy of the embedding that training began with."""
+        if jax.process_count() > 1:
+            weights = multihost_utils.process_allgather(weights, tiled=True)
         embedding[self._rows] = weights[EMBEDDING]
         return weights | {EMBEDDING: embedding}
+
+    def _sharded(self, array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        is_split = array.ndim > 1 and array.shape[-1] % self._mesh.shape[MODEL_AXIS] == 0
+        spec = [None] * (array.ndim - 1) + [MODEL_AXIS] if is_split else []
+        return array.update(sharding=NamedSharding(self._mesh, PartitionSpec(*spec)))
 
     def _start(self, weights: Arrays) -> State:
         weights = weights | {EMBEDDING: weights[EMBEDDING][self._rows]}
@@ -112,9 +126,9 @@ class Optimiser:
 
     def _loss(self, weights: Arrays, part: Batch, key: Array | None) -> Scalar:
         rounded = self._is_matrix | {EMBEDDING: HEAD not in weights}  # a lookup needs no copy
-        model = self._blueprint.model(
-            {name: x.astype(self._dtype) if rounded[name] else x for name, x in weights.items()}
-        )
+        copies = {name: x.astype(self._dtype) for name, x in weights.items() if rounded[name]}
+        gathered = jax.lax.with_sharding_constraint(copies, self._everywhere)
+        model = self._blueprint.model(weights | gathered)
         row_of = jnp.asarray(np.searchsorted(self._rows, np.arange(self._rows[-1] + 1)), jnp.int32)
 
         def on_device(hand: Batch, key: Array | None) -> Scalar:

@@ -4,22 +4,26 @@ import dataclasses
 import json
 import logging
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
 
+from langdims_jax.buckets import CHECKPOINTS
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import evaluation
 from langdims_jax.finetune.data import Data
 from langdims_jax.finetune.export import write_json
 from langdims_jax.finetune.lexicon import commonest_words
+from langdims_jax.finetune.loop import remove_checkpoints
 from langdims_jax.finetune.pairs import Pair
 from langdims_jax.finetune.stage import Stage, run_stage
 from langdims_jax.finetune.training import CHECKPOINT_SECONDS, Materials, Training
 from langdims_jax.finetune.translation import PREPARATION, Preparation, Translation
 from langdims_jax.finetune.vocabulary import Vocabulary
+from langdims_jax.runtime.devices import make_mesh
+from langdims_jax.runtime.mesh_shape import parse_mesh, training_shape
 from langdims_jax.runtime.outputs import (
     Fields,
     claim,
@@ -47,6 +51,7 @@ def finetune_model(
     *,
     warmup_out: str | os.PathLike[str] | None = None,
     devices: int | None = None,
+    mesh: str | int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     about: Fields | None = None,
 ) -> Fields:
@@ -55,21 +60,24 @@ def finetune_model(
 
     Args:
         warmup_out: where the first stage is kept, so that several runs can share it.
-        devices: how many devices share each batch. By default, all.
+        mesh: all its devices share each batch, and "2x4" splits weights and moments four ways. By
+            default they are split over all devices.
+        devices: short for mesh="1xN".
         about: anything more to record with the run.
     """
     training, folder = training or Training(), Path(out).expanduser()
     first = Path(warmup_out).expanduser() if warmup_out else folder / "stages" / "warmup"
     if first.resolve() == folder.resolve():
         raise InputError("warmup_out must be another folder than out.")
+    grid = make_mesh(training_shape(parse_mesh(mesh, devices), jax.device_count()))
     data, stages = Data(materials, training.seed), []
     _log.info("Pairs: %s.", ", ".join(f"{key} {count}" for key, count in data.counts.items()))
 
     def run(stage: Stage, start: TranslationModel, how: Training, where: Path) -> TranslationModel:
-        stages.append(run_stage(stage, start, how, where, devices, checkpoint_seconds))
+        stages.append(run_stage(stage, start, how, where, grid, checkpoint_seconds))
         if where != folder:  # a finished side stage never resumes
-            shutil.rmtree(where / "checkpoints", ignore_errors=True)
-        return TranslationModel(where / "model", start.dtype.name)
+            remove_checkpoints(where / CHECKPOINTS)
+        return TranslationModel(where / "model", start.dtype.name, mesh=grid.size)
 
     with exclusive(folder / METRICS):
         settings = data.settings() | dataclasses.asdict(training)

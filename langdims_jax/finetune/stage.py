@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import json
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from langdims_jax.buckets import CHECKPOINTS
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import export, loop
 from langdims_jax.finetune.batches import Examples
@@ -20,8 +22,9 @@ from langdims_jax.finetune.vocabulary import Vocabulary
 from langdims_jax.models.t5 import EMBEDDING, HEAD
 from langdims_jax.models.t5_weights import Arrays, Blueprint
 from langdims_jax.models.tensors import Tensors
-from langdims_jax.models.weights import count_parameters, fill
-from langdims_jax.runtime.devices import free_bytes, make_mesh
+from langdims_jax.models.weights import MODEL_AXIS, count_parameters, fill
+from langdims_jax.runtime import hosts
+from langdims_jax.runtime.devices import free_bytes
 from langdims_jax.runtime.outputs import Fields, claim, digest, exclusive, versions
 from langdims_jax.runtime.t5_model import TranslationModel
 
@@ -46,7 +49,7 @@ def run_stage(
     start: TranslationModel,
     training: Training,
     folder: Path,
-    devices: int | None = None,
+    mesh: Mesh,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
 ) -> Fields:
     """Writes `folder`/model, and returns the record of its training."""
@@ -58,14 +61,16 @@ def run_stage(
         "vocabulary": digest([stage.spelled, stage.words, stage.trim_to]),
         **dataclasses.asdict(training),
     }
+    hosts.require_same("their training data", lambda: settings)
     with exclusive(folder / "model.meta.json"):
         about = {"model": start.describe(), "versions": versions()}
-        claim(done, settings, about, taken=done.exists() or any(folder.glob("checkpoints/*")))
-        if not done.exists():
-            checkpoints = loop.Checkpoints(folder / "checkpoints", checkpoint_seconds)
+        claim(done, settings, about, taken=done.exists() or any(folder.glob(f"{CHECKPOINTS}/*")))
+        if not (done / RECORD).exists():  # in a bucket, a folder arrives file by file
+            checkpoints = loop.Checkpoints(folder / CHECKPOINTS, checkpoint_seconds)
             with contextlib.closing(checkpoints):
                 lazy = checkpoints.progress.version > 1
-                Trainee(stage, start, training, devices, lazy).train(checkpoints, draft)
+                Trainee(stage, start, training, mesh, lazy).train(checkpoints, draft)
+            shutil.rmtree(done, ignore_errors=True)
             draft.rename(done)
         return json.loads((done / RECORD).read_bytes())
 
@@ -78,7 +83,7 @@ class Trainee:
         stage: Stage,
         start: TranslationModel,
         training: Training,
-        devices: int | None = None,
+        mesh: Mesh,
         lazy: bool = True,
     ) -> None:
         self._stage, self._start, self._training = stage, start, training
@@ -88,13 +93,14 @@ class Trainee:
             self._vocabulary.pipeline(),
         )
         config = dataclasses.replace(start.config, vocab_size=rows)
-        self._blueprint = Blueprint(config, HEAD in start.tensors.shapes)
-        mesh = make_mesh(jax.local_device_count() if devices is None else devices)
-        needed, free = 12 * count_parameters(self._blueprint.weights), free_bytes(mesh) // mesh.size
+        self._mesh, shards = mesh, mesh.shape[MODEL_AXIS]
+        self._blueprint = Blueprint(config, HEAD in start.tensors.shapes, shards)
+        needed = 12 * count_parameters(self._blueprint.weights) // shards
+        free = free_bytes(mesh) // mesh.size
         if needed > free:  # weights, gradients and two moments, of all but unused embeddings
             raise InputError(
-                f"Training takes over {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free. "
-                "Trim the vocabulary, or use a smaller model."
+                f"Training takes over {needed / 1e9:.1f} GB a device, but {free / 1e9:.1f} GB are "
+                "free. Trim the vocabulary, or use more devices or a smaller model."
             )
         self.examples = self._tokenise(stage.train, lazy)
         if not self.examples.is_lazy and any(cut := self.examples.truncated().values()):
@@ -106,8 +112,8 @@ class Trainee:
         self.optimiser = Optimiser(self._blueprint, training, steps, start.dtype, mesh, tokens)
 
     def load(self) -> Arrays:
-        loaded = fill(self._blueprint.weights, self._tensors(), np.dtype("f4"), self._start.mesh)
-        return jax.device_put(self._blueprint.by_layer(loaded), self.optimiser.everywhere)
+        loaded = fill(self._blueprint.weights, self._tensors(), np.dtype("f4"), self._mesh)
+        return self._blueprint.by_layer(loaded)
 
     def train(self, checkpoints: loop.Checkpoints, folder: Path) -> None:
         """Writes the model that is kept, and the record of its training, to `folder`."""
@@ -145,7 +151,7 @@ class Trainee:
             "kept_epoch": progress.best_epoch if held_out and not training.keep_last else epochs,
             **dataclasses.asdict(progress),
         }
-        for name, content in {RECORD: record, **stage.files}.items():
+        for name, content in {**stage.files, RECORD: record}.items():
             export.write_json(folder / name, content)
 
     def _tensors(self) -> Tensors:

@@ -9,8 +9,10 @@ from langdims_jax.errors import InputError, require_range
 from langdims_jax.finetune.lexicon import Lexicon
 from langdims_jax.finetune.pairs import tidy
 from langdims_jax.models.tokenizer import shorten
+from langdims_jax.runtime import hosts
 from langdims_jax.runtime.beams import Search
 from langdims_jax.runtime.outputs import Fields, digest
+from langdims_jax.runtime.replicas import deal, spread
 from langdims_jax.runtime.t5_engine import search_all
 from langdims_jax.runtime.t5_model import TranslationModel
 
@@ -81,9 +83,14 @@ class Translation:
         if batch_size is not None:
             require_range("batch_size", batch_size, 1, 4096)
         indices = range(len(self._sources)) if indices is None else indices
-        sources = [self._sources[index] for index in indices]
-        for number, tokens in search_all(self._model, sources, self._search, batch_size):
-            yield indices[number], self._model.tokenizer.decode(tokens)
+        hosts.require_same("their texts", lambda: [self._sources[index] for index in indices])
+
+        def search(replica: TranslationModel, share: list[int]) -> Iterator[tuple[int, str]]:
+            sources = [self._sources[index] for index in share]
+            for number, tokens in search_all(replica, sources, self._search, batch_size):
+                yield share[number], replica.tokenizer.decode(tokens)
+
+        yield from spread(self._model, deal(indices, self._model), search)
 
 
 def translate(

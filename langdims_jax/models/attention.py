@@ -6,14 +6,16 @@ sequence's positions. Sequences share a prefix by listing the same slots.
 """
 
 import dataclasses
+import functools
 import math
-from typing import NamedTuple
+import os
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from langdims_jax.models.layers import Dropout, contract
+from langdims_jax.models.layers import Dropout, contract, soft_cap
 
 SCRATCH_SLOT = 0
 """Padding writes here, and masked keys are read from here."""
@@ -39,6 +41,7 @@ class Layout:
     chunk: int = dataclasses.field(metadata={"static": True})
 
 
+Window = int | Int[Array, ""] | None
 Queries = Float[Array, "tiles queries kv_heads group head_dim"]
 Gathered = Float[Array, "tiles keys kv_heads head_dim"]
 Scores = Float[Array, "tiles queries kv_heads group keys"]
@@ -72,11 +75,12 @@ def attend(
     new: KeyValues,
     pool: KeyValues,
     layout: Layout,
-    window: int | None,
+    window: Window,
+    cap: float | None,
 ) -> tuple[Float[Array, "tokens heads*head_dim"], KeyValues]:
     """Stores the step's keys and values, then lets each token attend to its sequence so far."""
     pool = store(pool, layout.slots, new)
-    return recall(queries, pool, layout, window), pool
+    return recall(queries, pool, layout, window, cap=cap), pool
 
 
 def store(pool: KeyValues, slots: Int[Array, " tokens"], new: KeyValues) -> KeyValues:
@@ -87,16 +91,26 @@ def recall(
     queries: Float[Array, "tokens heads head_dim"],
     pool: KeyValues,
     layout: Layout,
-    window: int | None = None,
+    window: Window = None,
     bias: Float[Array, "distances heads"] | None = None,
+    cap: float | None = None,
 ) -> Float[Array, "tokens heads*head_dim"]:
     """Attends to what the pool holds. The last row of `bias` serves all greater distances."""
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, pool.keys.shape[1], -1, head_dim) / math.sqrt(head_dim)
     tiled = (grouped[layout.tiles], layout.positions[layout.tiles], layout.tables, layout.reach)
     blocks = [x.reshape(-1, layout.block, *x.shape[1:]) for x in tiled]
-    attended = jax.lax.map(lambda x: _attend_block(pool, layout.chunk, window, bias, *x), blocks)
+    attend_block = functools.partial(_attend_block, pool, layout.chunk, window, bias, cap)
+    attended = jax.lax.map(lambda x: attend_block(*x), blocks)
     return attended.reshape(-1, heads * head_dim)[layout.places]
+
+
+def fused_kernel(dtype: jnp.dtype) -> Literal["cudnn", "xla"] | None:
+    """cuDNN's attention takes no float32. It is opt-in because its gain here is unmeasured."""
+    is_wanted = os.environ.get("LANGDIMS_FUSED_ATTENTION") == "1"
+    return (
+        "cudnn" if is_wanted and dtype != jnp.float32 and jax.default_backend() == "gpu" else None
+    )
 
 
 def attend_within_rows(
@@ -110,7 +124,13 @@ def attend_within_rows(
     queries, keys, values = (
         x.reshape(*sentences.shape, heads, head_dim).astype(dtype) for x in (queries, *seen)
     )
-    bias = jnp.where(sentences[:, None, :, None] == sentences[:, None, None, :], 0.0, -jnp.inf)
+    visible = sentences[:, None, :, None] == sentences[:, None, None, :]
+    if kernel := fused_kernel(dtype):
+        attended = jax.nn.dot_product_attention(
+            queries, keys, values, mask=visible, implementation=kernel
+        )
+        return attended.reshape(sentences.size, -1)
+    bias = jnp.where(visible, 0.0, -jnp.inf)
     return attend_densely(queries, KeyValues(keys, values), bias, scale=head_dim**-0.5)
 
 
@@ -133,8 +153,9 @@ def attend_densely(
 def _attend_block(
     pool: KeyValues,
     chunk: int,
-    window: int | None,
+    window: Window,
     bias: Float[Array, "distances heads"] | None,
+    cap: float | None,
     queries: Queries,
     positions: Int[Array, "tiles queries"],
     tables: Int[Array, "tiles keys"],
@@ -145,9 +166,9 @@ def _attend_block(
         slots = jax.lax.dynamic_slice_in_dim(tables, index * chunk, chunk, axis=1)
         slots = jnp.where(key_positions < reach[:, None], slots, SCRATCH_SLOT)
         distance = positions[..., None] - key_positions
-        visible = (distance >= 0) & (distance < window if window else True)
+        visible = (distance >= 0) & (True if window is None else distance < window)
         keys, values = (_gather(stored, slots) for stored in pool)
-        scores = _scores(queries, keys)
+        scores = soft_cap(_scores(queries, keys), cap)
         if bias is not None:
             by_head = jnp.moveaxis(bias[jnp.clip(distance, 0, len(bias) - 1)], -1, 2)
             scores += by_head.reshape(scores.shape)

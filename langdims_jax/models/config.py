@@ -2,10 +2,12 @@
 
 import dataclasses
 import fnmatch
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langdims_jax.errors import InputError
+from langdims_jax.models.families import FAMILIES, Family
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,52 +45,19 @@ class DecoderConfig:
     centred_norm: bool = False  # LayerNorm without a bias, in place of RMSNorm
     parallel_block: bool = False  # attention and MLP read the same input
     interleaved_rope: bool = False
+    # As Gemma has them: GELU, norms on each sublayer's output too, and scaled embeddings.
+    gemma_block: bool = False
+    query_scale: float = 1.0  # beside 1 / sqrt(head_dim)
+    attention_cap: float | None = None
+    logit_cap: float | None = None
+    windowed: tuple[bool, ...] | None = None  # which layers have the window, if only some do
+    window_rope: Rope | None = None  # theirs, if it differs
+
+    def stored_heads(self, shards: int) -> int:
+        """The cache repeats key-value heads until each device has whole ones."""
+        return math.lcm(self.kv_heads, shards)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Family:
-    architecture: str
-    defaults: Mapping[str, Any]  # the options that it reads, with transformers' defaults
-    traits: Mapping[str, bool] = dataclasses.field(default_factory=dict)
-
-
-_QWEN = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "num_key_value_heads": 32}
-_FAMILIES = {
-    "llama": _Family(
-        "LlamaForCausalLM",
-        {
-            "max_position_embeddings": 2048,
-            "rms_norm_eps": 1e-6,
-            "attention_bias": False,
-            "mlp_bias": False,
-        },
-    ),
-    "mistral": _Family(
-        "MistralForCausalLM",
-        {
-            "max_position_embeddings": 131072,
-            "rms_norm_eps": 1e-6,
-            "num_key_value_heads": 8,
-            "sliding_window": 4096,
-        },
-    ),
-    "qwen2": _Family("Qwen2ForCausalLM", _QWEN, {"qkv_bias": True}),
-    "qwen3": _Family(
-        "Qwen3ForCausalLM", {**_QWEN, "head_dim": 128, "attention_bias": False}, {"qk_norm": True}
-    ),
-    "cohere": _Family(
-        "CohereForCausalLM",
-        {
-            "max_position_embeddings": 8192,
-            "layer_norm_eps": 1e-5,
-            "rope_theta": 500_000.0,
-            "attention_bias": False,
-            "logit_scale": 0.0625,
-            "tie_word_embeddings": True,
-        },
-        {"centred_norm": True, "parallel_block": True, "interleaved_rope": True},
-    ),
-}
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -118,11 +87,20 @@ _INERT = (  # noqa: SIM905
 
 def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     """Refuses, by name, any architecture or option that the decoder does not implement."""
+    if raw.get("model_type") == "gemma3":  # its text model, whose file leaves out usual sizes
+        usual = {"model_type": "gemma3_text", "vocab_size": 262208, "num_attention_heads": 8}
+        raw = usual | raw.get("text_config", {})
     family = _family(raw)
     defaults = {**_COMMON_DEFAULTS, **family.defaults}
-    check_options(raw, _SIZES, lambda key, value: key in defaults or is_harmless(key, value))
+
+    def is_implemented(key: str, value: Any) -> bool:
+        return key in defaults or value in family.fixed.get(key, ()) or is_harmless(key, value)
+
+    check_options(raw, _SIZES, is_implemented)
     options = {key: raw.get(key, default) for key, default in defaults.items()}
     heads = raw["num_attention_heads"]
+    head_dim = options["head_dim"] or raw["hidden_size"] // heads
+    rope, window_rope = _parse_ropes(options)
     config = DecoderConfig(
         family=raw["model_type"],
         vocab_size=raw["vocab_size"],
@@ -131,16 +109,21 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
         layers=raw["num_hidden_layers"],
         heads=heads,
         kv_heads=options["num_key_value_heads"] or heads,
-        head_dim=options["head_dim"] or raw["hidden_size"] // heads,
+        head_dim=head_dim,
         context=options["max_position_embeddings"],
         norm_eps=options.get("rms_norm_eps") or options["layer_norm_eps"],
-        rope=_parse_rope(options),
+        rope=rope,
         tied_embeddings=options["tie_word_embeddings"],
         qkv_bias=options.get("attention_bias", False),
         out_bias=options.get("attention_bias", False),
         mlp_bias=options.get("mlp_bias", False),
-        window=options.get("sliding_window"),
+        window=options.get("sliding_window") or None,
         logit_scale=options.get("logit_scale", 1.0),
+        query_scale=math.sqrt(head_dim / options.get("query_pre_attn_scalar", head_dim)),
+        attention_cap=options.get("attn_logit_softcapping"),
+        logit_cap=options.get("final_logit_softcapping"),
+        windowed=_windowed(options, raw["num_hidden_layers"]),
+        window_rope=window_rope,
     )
     return dataclasses.replace(config, **family.traits)  # type: ignore[arg-type]
 
@@ -158,11 +141,11 @@ def check_options(
         raise InputError(f"config.json sets options that are not implemented: {'; '.join(refused)}")
 
 
-def _family(raw: Mapping[str, Any]) -> _Family:
+def _family(raw: Mapping[str, Any]) -> Family:
     model_type, architectures = raw.get("model_type"), raw.get("architectures")
-    family = _FAMILIES.get(str(model_type))
+    family = FAMILIES.get(str(model_type))
     if family is None or (architectures and family.architecture not in architectures):
-        known = ", ".join(family.architecture for family in _FAMILIES.values())
+        known = ", ".join(family.architecture for family in FAMILIES.values())
         name = ", ".join(architectures or ["of this model"])
         raise InputError(
             f"The architecture {name} (model_type {model_type!r}) is not implemented. "
@@ -179,9 +162,36 @@ def is_harmless(key: str, value: Any) -> bool:
     return not value or any(fnmatch.fnmatchcase(key, pattern) for pattern in _INERT)
 
 
-def _parse_rope(options: Mapping[str, Any]) -> Rope:
-    given = dict(options["rope_scaling"] or options["rope_parameters"] or {})
-    theta = given.pop("rope_theta", options["rope_theta"])
+def decoder_tensor_name(name: str) -> str | None:
+    """Finds the text model among the tensors of a Gemma 3 that also sees."""
+    if "vision_tower." in name or "multi_modal_projector." in name:
+        return None
+    return name.replace("language_model.", "")
+
+
+def _windowed(options: Mapping[str, Any], layers: int) -> tuple[bool, ...] | None:
+    if "layer_types" not in options:
+        return None
+    if not (kinds := options["layer_types"]):
+        return tuple(bool(n % options["sliding_window_pattern"]) for n in range(1, layers + 1))
+    if len(kinds) != layers or set(kinds) - {"sliding_attention", "full_attention"}:
+        raise InputError(f"config.json has layer_types that are not implemented: {kinds}")
+    return tuple(kind == "sliding_attention" for kind in kinds)
+
+
+def _parse_ropes(options: Mapping[str, Any]) -> tuple[Rope, Rope | None]:
+    scaling, given = options["rope_scaling"], options["rope_parameters"] or {}
+    if "rope_local_base_freq" not in options:
+        return _parse_rope(scaling or given, options["rope_theta"]), None
+    return (
+        _parse_rope((given.get("full_attention") or {}) | (scaling or {}), options["rope_theta"]),
+        _parse_rope(given.get("sliding_attention") or {}, options["rope_local_base_freq"]),
+    )
+
+
+def _parse_rope(stated: Mapping[str, Any], usual_theta: float) -> Rope:
+    given = dict(stated)
+    theta = given.pop("rope_theta", usual_theta)
     kind = given.pop("rope_type", given.pop("type", "default"))
     if kind not in ("default", "linear", "llama3"):
         raise InputError(f"config.json asks for rope scaling {kind!r}, which is not implemented.")

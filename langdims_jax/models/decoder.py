@@ -1,26 +1,61 @@
-"""One decoder for Llama, Mistral, Qwen and Cohere. Layers name their tensors in the checkpoint."""
+"""One decoder for Llama, Mistral, Qwen, Cohere and Gemma. Layers name their checkpoint tensors."""
+
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from langdims_jax.models.attention import KeyValues, Layout, attend
+from langdims_jax.models.attention import KeyValues, Layout, Window, attend
 from langdims_jax.models.config import DecoderConfig
-from langdims_jax.models.layers import Linear, Norm, Rotation, parameter, project, rotate
+from langdims_jax.models.layers import (
+    Linear,
+    Norm,
+    Rotation,
+    parameter,
+    project,
+    rotate,
+    rotation,
+    soft_cap,
+)
 from langdims_jax.models.sites import Hidden, Site, Tap
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
-def _norm(name: str, config: DecoderConfig) -> Norm:
-    return Norm(name, config.width, config.norm_eps, config.centred_norm)
+class Reach(NamedTuple):
+    """What differs between layers in how far they look. It is data, so they share a program."""
+
+    rotation: Rotation
+    window: Window
+
+
+def rotations(config: DecoderConfig, positions: Int[Array, " tokens"]) -> list[Rotation]:
+    ropes = filter(None, (config.rope, config.window_rope))
+    return [rotation(positions, rope, config.head_dim) for rope in ropes]
+
+
+def reach_of(config: DecoderConfig, layer: Int[Array, ""], angles: list[Rotation]) -> Reach:
+    if config.windowed is None:
+        return Reach(angles[0], config.window)
+    is_windowed = jnp.asarray(config.windowed)[layer - 1]
+    chosen = jax.tree.map(
+        lambda far, near: jnp.where(is_windowed, near, far), angles[0], angles[-1]
+    )
+    return Reach(chosen, jnp.where(is_windowed, config.window or config.context, config.context))
+
+
+def _norm(name: str, config: DecoderConfig, size: int | None = None) -> Norm:
+    offset = float(config.gemma_block)
+    return Norm(name, size or config.width, config.norm_eps, config.centred_norm, offset=offset)
 
 
 class Attention(nnx.Module):
     def __init__(self, name: str, config: DecoderConfig, shards: int) -> None:
-        self.config = config
+        self.config, self.repeats = config, config.stored_heads(shards) // config.kv_heads
         inner, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
         qkv = {f"{name}.q_proj": inner, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         self.qkv = Linear(qkv, config.width, bias=config.qkv_bias, sharded_axis=0, shards=shards)
@@ -28,53 +63,65 @@ class Attention(nnx.Module):
             {f"{name}.o_proj": config.width}, inner, bias=config.out_bias, sharded_axis=1
         )
         if config.qk_norm:
-            self.query_norm = Norm(f"{name}.q_norm", config.head_dim, config.norm_eps)
-            self.key_norm = Norm(f"{name}.k_norm", config.head_dim, config.norm_eps)
+            self.query_norm = _norm(f"{name}.q_norm", config, config.head_dim)
+            self.key_norm = _norm(f"{name}.k_norm", config, config.head_dim)
 
     def __call__(
-        self, x: Hidden, pool: KeyValues, layout: Layout, rotation: Rotation, tap: Tap
+        self, x: Hidden, pool: KeyValues, layout: Layout, reach: Reach, tap: Tap
     ) -> tuple[Hidden, KeyValues]:
         config = self.config
         projected = map(tap, (Site.QUERY, Site.KEY, Site.VALUE), self.qkv(x))
         queries, keys, values = (y.reshape(len(x), -1, config.head_dim) for y in projected)
         if config.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = (rotate(y, rotation, config.interleaved_rope) for y in (queries, keys))
-        attended, pool = attend(queries, KeyValues(keys, values), pool, layout, config.window)
+        queries, keys = (
+            rotate(y, reach.rotation, config.interleaved_rope) for y in (queries, keys)
+        )
+        new = KeyValues(*(jnp.repeat(y, self.repeats, axis=1) for y in (keys, values)))
+        queries *= config.query_scale
+        attended, pool = attend(queries, new, pool, layout, reach.window, config.attention_cap)
         return tap(Site.ATTENTION_OUT, self.out(attended)[0]), pool
 
 
 class GatedMlp(nnx.Module):
     def __init__(self, name: str, config: DecoderConfig, shards: int) -> None:
         width, units, bias = config.width, config.mlp_width, config.mlp_bias
+        self.activation = jax.nn.gelu if config.gemma_block else jax.nn.silu
         gate_up = {f"{name}.gate_proj": units, f"{name}.up_proj": units}
         self.gate_up = Linear(gate_up, width, bias=bias, sharded_axis=0, shards=shards)
         self.down = Linear({f"{name}.down_proj": width}, units, bias=bias, sharded_axis=1)
 
     def __call__(self, x: Hidden, tap: Tap) -> Hidden:
         gate, up = map(tap, (Site.GATE, Site.UP), self.gate_up(x))
-        return tap(Site.DOWN, self.down(tap(Site.ACTIVATION, jax.nn.silu(gate)) * up)[0])
+        return tap(Site.DOWN, self.down(tap(Site.ACTIVATION, self.activation(gate)) * up)[0])
 
 
 class Block(nnx.Module):
     def __init__(self, name: str, config: DecoderConfig, shards: int) -> None:
         self.attention_norm = _norm(f"{name}.input_layernorm", config)
         self.attention = Attention(f"{name}.self_attn", config, shards)
-        self.mlp_norm = (
-            None if config.parallel_block else _norm(f"{name}.post_attention_layernorm", config)
-        )
+        between = _norm(f"{name}.post_attention_layernorm", config)
+        if config.gemma_block:
+            self.mlp_norm: Norm | None = _norm(f"{name}.pre_feedforward_layernorm", config)
+        else:
+            self.mlp_norm = None if config.parallel_block else between
+        after = _norm(f"{name}.post_feedforward_layernorm", config)
+        self.attention_out_norm = between if config.gemma_block else None
+        self.mlp_out_norm = after if config.gemma_block else None
         self.mlp = GatedMlp(f"{name}.mlp", config, shards)
 
     def __call__(
-        self, hidden: Hidden, pool: KeyValues, layout: Layout, rotation: Rotation, tap: Tap
+        self, hidden: Hidden, pool: KeyValues, layout: Layout, reach: Reach, tap: Tap
     ) -> tuple[Hidden, KeyValues]:
         normed = self.attention_norm(hidden)
-        attended, pool = self.attention(normed, pool, layout, rotation, tap)
-        hidden += attended
+        attended, pool = self.attention(normed, pool, layout, reach, tap)
+        hidden += self.attention_out_norm(attended) if self.attention_out_norm else attended
         if self.mlp_norm is not None:
             hidden = tap(Site.PRE_MLP, hidden)
             normed = self.mlp_norm(hidden)
-        return tap(Site.RESIDUAL, hidden + self.mlp(normed, tap)), pool
+        mixed = self.mlp(normed, tap)
+        hidden += self.mlp_out_norm(mixed) if self.mlp_out_norm else mixed
+        return tap(Site.RESIDUAL, hidden), pool
 
 
 class Vocabulary(nnx.Module):
@@ -88,12 +135,13 @@ class Vocabulary(nnx.Module):
         self.norm = _norm("model.norm", config)
 
     def embed(self, tokens: Int[Array, " tokens"]) -> Hidden:
-        table = self.embedding[...]
-        return table[tokens].astype(jnp.float32)
+        scale = math.sqrt(self.config.width) if self.config.gemma_block else 1.0
+        return self.embedding[...][tokens].astype(jnp.float32) * scale
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         head = self.embedding if self.head is None else self.head
-        return project(self.norm(hidden), head[...]) * self.config.logit_scale
+        logits = project(self.norm(hidden), head[...]) * self.config.logit_scale
+        return soft_cap(logits, self.config.logit_cap)
 
 
 class Decoder(nnx.Module):

@@ -94,7 +94,7 @@ class Linear(nnx.Module):
             {f"{name}.weight": (size, inputs) for name, size in outputs.items()}, sharded_axis
         )
         biases = {f"{name}.bias": (size,) for name, size in outputs.items()}
-        self.bias = parameter(biases) if bias else None
+        self.bias = parameter(biases, None if sharded_axis else 0) if bias else None
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> list[Float[Array, "tokens _outputs"]]:
         y = project(x, self.weight[...])
@@ -105,20 +105,31 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMSNorm, or with `centred` a LayerNorm."""
+    """RMSNorm, or with `centred` a LayerNorm. Gemma stores its scales less an `offset` of 1."""
 
     def __init__(
-        self, name: str, size: int, eps: float, centred: bool = False, bias: bool = False
+        self,
+        name: str,
+        size: int,
+        eps: float,
+        centred: bool = False,
+        bias: bool = False,
+        offset: float = 0.0,
     ) -> None:
-        self.eps, self.centred = eps, centred
+        self.eps, self.centred, self.offset = eps, centred, offset
         self.scale = parameter({f"{name}.weight": (size,)})
         self.bias = parameter({f"{name}.bias": (size,)}) if bias else None
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         if self.centred:
             x -= x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale[...]
+        scale = self.scale[...].astype(jnp.float32) + self.offset
+        x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * scale
         return x if self.bias is None else x + self.bias[...]
+
+
+def soft_cap(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    return cap * jnp.tanh(x / cap) if cap else x
 
 
 Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]

@@ -18,7 +18,9 @@ Arrays = dict[str, Any]
 
 
 class Blueprint:
-    def __init__(self, config: T5Config, has_head: bool) -> None:
+    def __init__(self, config: T5Config, has_head: bool, shards: int = 1) -> None:
+        """Matrices are split by their columns, where `shards` divides those."""
+
         def merged(side: str, depth: int) -> T5Block:
             blocks = [T5Block(side, index, config) for index in range(depth)]
             weights = [
@@ -31,7 +33,11 @@ class Blueprint:
         ends, sides = T5Ends(config, has_head), list(itertools.starmap(merged, depths.items()))
         leaves, self._structure = jax.tree.flatten(T5(ends, *sides))
         self.config = config
-        self.weights: dict[str, Weight] = {next(iter(each.shapes)): each for each in leaves}
+        self.weights: dict[str, Weight] = {}
+        for weight in leaves:
+            name, shape = next(iter(weight.shapes.items()))
+            is_split = len(shape) == 2 and shape[1] % shards == 0
+            self.weights[name] = Weight(weight.shapes, 1 if is_split else None)
         own = len(jax.tree.leaves(ends))
         self._depths = {name: depths[name.partition(".")[0]] for name in list(self.weights)[own:]}
 

@@ -7,7 +7,7 @@ import concurrent.futures
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -31,6 +31,14 @@ class Weight:
     shapes: Mapping[str, tuple[int, ...]]
     sharded_axis: int | None = None
 
+    def abstract(self, dtype: np.dtype, mesh: Mesh) -> jax.ShapeDtypeStruct:
+        shapes = list(self.shapes.values())
+        shape = sum(each[0] for each in shapes), *shapes[0][1:]
+        spec = (MODEL_AXIS if axis == self.sharded_axis else None for axis in range(len(shape)))
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec))
+        )
+
 
 def count_parameters(blueprint: object) -> int:
     weights = jax.tree.leaves(blueprint)
@@ -43,24 +51,29 @@ def fill(blueprint: Tree, tensors: Tensors, dtype: np.dtype, mesh: Mesh) -> Tree
     _check_tensors(weights, tensors)
 
     def load(weight: Weight) -> jax.Array:
-        parts = [tensors.read(name) for name in weight.shapes]
-        array = _stack(parts, mesh.shape[MODEL_AXIS], dtype)
-        spec = [MODEL_AXIS if axis == weight.sharded_axis else None for axis in range(array.ndim)]
-        return jax.device_put(array, NamedSharding(mesh, PartitionSpec(*spec))).block_until_ready()
+        parts, axis = [tensors.read(name) for name in weight.shapes], weight.sharded_axis
+        whole, shards = weight.abstract(dtype, mesh), mesh.shape[MODEL_AXIS]
+
+        def read_shard(index: Any) -> np.ndarray:
+            """The files are mapped, so a host reads only what its own devices hold."""
+            if axis is None:
+                return _stack(parts, dtype)
+            number = (index[axis].start or 0) * shards // whole.shape[axis]
+            return _stack([np.split(part, shards, axis)[number] for part in parts], dtype)
+
+        array = jax.make_array_from_callback(whole.shape, whole.sharding, read_shard)
+        return array.block_until_ready()
 
     with concurrent.futures.ThreadPoolExecutor(max_workers=4) as pool:
         return jax.tree.unflatten(structure, pool.map(load, weights))
 
 
-def _stack(parts: Sequence[np.ndarray], shards: int, dtype: np.dtype) -> np.ndarray:
+def _stack(parts: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     """Stacks and converts in one pass, into aligned memory that a CPU device need not copy."""
     size = sum(part.size for part in parts) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     stacked = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype)
-    shards = shards if len(parts) > 1 else 1
-    pieces = [part.reshape(shards, -1) for part in parts]
-    np.concatenate(pieces, axis=1, out=stacked.reshape(shards, -1), casting="unsafe")
-    return stacked.reshape(-1, *parts[0].shape[1:])
+    return np.concatenate(parts, out=stacked.reshape(-1, *parts[0].shape[1:]), casting="unsafe")
 
 
 def _check_tensors(weights: Sequence[Weight], tensors: Tensors) -> None:

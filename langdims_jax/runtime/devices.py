@@ -3,15 +3,20 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from langdims_jax.errors import InputError
+from langdims_jax.errors import InputError, require_range
 from langdims_jax.models.weights import MODEL_AXIS
+from langdims_jax.runtime.mesh_shape import MeshShape
 from langdims_jax.storage import cache_folder
+
+AXES = "data", MODEL_AXIS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +35,9 @@ class Plan:
     compiler_options: Mapping[str, bool] | None = None
 
 
-def plan_for(dtype: jnp.dtype) -> Plan:
-    if jax.default_backend() == "cpu":
+def plan_for(dtype: jnp.dtype, backend: str | None = None) -> Plan:
+    backend = backend or jax.default_backend()
+    if backend == "cpu":
         # Every padded row costs arithmetic, so sizes are dense; one block compiles quickly.
         # A bfloat16 product with one row is ten times slower than one with two.
         small, large = ((1,), ()) if dtype == jnp.float32 else ((), (96, 128))
@@ -47,7 +53,7 @@ def plan_for(dtype: jnp.dtype) -> Plan:
             encoder_sizes=(32, 64, 128, 256, 512),
         )
     # Left to tune its own float32 products, the compiler takes half a minute on a 7B model.
-    slow_tuning = jax.default_backend() == "gpu" and dtype == jnp.float32
+    slow_tuning = backend == "gpu" and dtype == jnp.float32
     return Plan(
         decode_sizes=(4, 16, 64, 128, 256),
         prefill_sizes=(128, 2048),
@@ -67,24 +73,68 @@ def round_up(size: int, sizes: Sequence[int] = ()) -> int:
     return next((bound for bound in sizes if bound >= size), 1 << (size - 1).bit_length())
 
 
-def make_mesh(devices: int = 1) -> Mesh:
-    """A mesh that splits each layer over this many devices."""
-    if not 1 <= devices <= jax.local_device_count():
-        raise InputError(f"{devices} devices were asked for; {jax.local_device_count()} exist.")
-    return jax.make_mesh(
-        (devices,), (MODEL_AXIS,), (AxisType.Auto,), devices=jax.local_devices()[:devices]
-    )
+def make_mesh(shape: MeshShape) -> Mesh:
+    """Devices go in the order of their hosts, so that a copy of the model spans few hosts."""
+    available, hosts = jax.device_count(), jax.process_count()
+    if shape.size > available or (hosts > 1 and shape.size < available):
+        raise InputError(f"{shape.size} devices were asked for; {available} exist.")
+    if not lines_up_with_hosts(shape.model):
+        raise InputError(
+            f"The mesh {shape} does not line up with hosts of {available // hosts} devices each."
+        )
+    ordered = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    return Mesh(np.reshape(ordered[: shape.size], shape), AXES)
+
+
+def lines_up_with_hosts(split: int) -> bool:
+    local = jax.device_count() // jax.process_count()
+    return jax.process_count() == 1 or local % split == 0 or split % local == 0
+
+
+def local_mesh(devices: int | None = None) -> Mesh:
+    """Some of this host's devices, or all."""
+    local = jax.local_devices()
+    require_range("devices", devices or 1, 1, len(local))
+    return Mesh(np.reshape(local[:devices], (-1, 1)), AXES)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
+def put(tree: Any, sharding: NamedSharding) -> Any:
+    """Across hosts, `device_put` would first compare the values with every host of the job."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    arrays = jax.tree.map(np.asarray, tree)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), arrays
+    )
+
+
+def device_bytes() -> int:
+    """A device's whole memory. CPU devices share the host's."""
+    stats = jax.local_devices()[0].memory_stats()
+    return (
+        stats["bytes_limit"] if stats else psutil.virtual_memory().total // jax.local_device_count()
+    )
+
+
 def free_bytes(mesh: Mesh) -> int:
+    """Over the mesh. Hosts that share it get one answer, so that they choose the same sizes."""
     stats = [device.memory_stats() for device in mesh.local_devices]
-    if not all(stats):
-        return psutil.virtual_memory().available
-    return sum(device["bytes_limit"] - device["bytes_in_use"] for device in stats)
+    each = psutil.virtual_memory().available // len(stats)
+    if all(stats):
+        each = min(device["bytes_limit"] - device["bytes_in_use"] for device in stats)
+    if len(stats) < mesh.size:
+        megabytes = put(np.full(mesh.size, each >> 20), NamedSharding(mesh, PartitionSpec(AXES)))
+        each = int(jax.jit(jnp.min, out_shardings=replicated(mesh))(megabytes)) << 20
+    return each * mesh.size
+
+
+def cache_share(backend: str) -> float:
+    """How much of the free memory keys and values may take."""
+    return 0.5 if backend == "cpu" else 0.8
 
 
 def choose_dtype(name: str | None, parameters: int) -> jnp.dtype:

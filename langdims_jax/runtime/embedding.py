@@ -1,7 +1,7 @@
 """Sentence vectors: each layer's mean over a sentence's tokens, without the special ones."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,12 @@ from langdims_jax.models.language_tags import MissingLanguage
 from langdims_jax.models.layers import Norm
 from langdims_jax.models.sentences import Sentences
 from langdims_jax.models.sites import Hidden, Site
+from langdims_jax.runtime import hosts
 from langdims_jax.runtime.encoder_model import AnyModel, EncoderModel
 from langdims_jax.runtime.packing import PADDING
 from langdims_jax.runtime.pooling import MEAN, Pooling
 from langdims_jax.runtime.reading import read_sentences
+from langdims_jax.runtime.replicas import spread
 
 # Sentences whose sums are on the device at once. Being fixed, it is compiled for only once.
 BATCH = 1024
@@ -37,7 +39,7 @@ def embed(
     if isinstance(sentences, str) or not len(sentences):
         raise InputError("Give a list of one or more sentences.")
     batches = tokenise(model, sentences, lang, pooling)
-    return np.concatenate([finish(batch, launch(model, batch, pooling)) for batch in batches], 1)
+    return np.concatenate(list(map(finish, batches, launch(model, batches, pooling))), 1)
 
 
 def tokenise(
@@ -72,8 +74,20 @@ def tokenise(
     return batches
 
 
-def launch(model: AnyModel, batch: Sentences, pooling: Pooling) -> Totals:
-    """Starts the work for a batch. On an accelerator it returns before that is done."""
+def launch(model: AnyModel, batches: Sequence[Sentences], pooling: Pooling) -> Iterator[Totals]:
+    """Each batch's sums, in order. On an accelerator they come before their work is done."""
+    hosts.require_same("their sentences", lambda: [int(batch.tokens.sum()) for batch in batches])
+
+    def work(replica: AnyModel, index: int) -> Iterator[tuple[int, Totals]]:
+        yield index, _sum(replica, batches[index], pooling)
+
+    for first in range(0, len(batches), model.shape.data):
+        shares = range(len(batches))[first : first + model.shape.data]
+        found = dict(spread(model, shares, work))
+        yield from map(found.pop, shares)
+
+
+def _sum(model: AnyModel, batch: Sentences, pooling: Pooling) -> Totals:
     config, starts, counts = model.config, batch.starts, batch.text_lengths
     norm = None
     if pooling.final_norm:

@@ -67,7 +67,7 @@ class EncoderModel(Model):
         tables, *weights = map(jax.tree.leaves, (self.encoder.embeddings, *stages))
 
         def forward(rows: Rows) -> list[Hidden]:
-            owners = jax.device_put(rows.owners, self.everywhere)
+            owners = hardware.put(rows.owners, self.everywhere)
             states = [embed(tables, rows.tokens.ravel(), rows.positions.ravel())]
             for stage in weights:
                 states += run_stage(stage, states[-1], owners)
@@ -95,13 +95,14 @@ def open_any_model(
     name: str | os.PathLike[str],
     dtype: str | None = None,
     revision: str | None = None,
-    devices: int = 1,
+    devices: int | None = None,
+    mesh: str | int | None = None,
 ) -> AnyModel:
     """An encoder or a decoder, as the checkpoint says. The weights are not read yet."""
     checkpoint = Checkpoint(name, revision)
     is_encoder = checkpoint.read_json("config.json").get("model_type") in ENCODER_FAMILIES
     return (EncoderModel if is_encoder else LanguageModel)(
-        name, dtype, checkpoint.revision, devices
+        name, dtype, checkpoint.revision, devices, mesh
     )
 
 
@@ -110,9 +111,10 @@ def load_encoder(
     *,
     dtype: str | None = None,
     revision: str | None = None,
-    devices: int = 1,
+    devices: int | None = None,
+    mesh: str | int | None = None,
 ) -> EncoderModel:
     """Loads BERT, XLM-R, or the encoder of M2M100 or NLLB. The arguments are `load_model`'s."""
-    model = EncoderModel(name, dtype, revision, devices)
+    model = EncoderModel(name, dtype, revision, devices, mesh)
     _ = model.forward
     return model

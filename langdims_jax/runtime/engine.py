@@ -14,11 +14,13 @@ import numpy as np
 from langdims_jax.errors import require_range
 from langdims_jax.models.attention import SCRATCH_SLOT
 from langdims_jax.models.sites import UNEDITED, Intervention
+from langdims_jax.runtime import hosts
 from langdims_jax.runtime.branching import Trunk, read_branching
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.devices import round_up
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.programs import Draw
+from langdims_jax.runtime.replicas import deal, spread
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.slots import SlotAllocator
 from langdims_jax.runtime.steps import ON_DEVICE, PrefillBatch, Track, pack
@@ -63,8 +65,19 @@ def complete(
     """Yields each request's completion as it finishes. Prompts start in order."""
     if batch_size is not None:
         require_range("batch_size", batch_size, 1)
-    if requests:
-        yield from _Engine(model, requests, decoding, edit, batch_size).run()
+    if not requests:
+        return
+    hosts.require_same("their prompts", lambda: [(r.prompt, r.setting, r.seed) for r in requests])
+
+    def run(replica: LanguageModel, share: Sequence[_Numbered]) -> Iterator[Completion]:
+        for done in _Engine(replica, [r for _, r in share], decoding, edit, batch_size).run():
+            yield done._replace(request=share[done.request][0])
+
+    shares = [list(enumerate(requests))]
+    if model.shape.data > 1:  # a prompt's settings go to one copy, which reads the prompt once
+        groups = _by_prompt(shares[0])
+        shares = deal(list(itertools.chain(*groups)), model, run=len(requests) // len(groups))
+    yield from map(Completion._make, spread(model, shares, run))
 
 
 def _by_prompt(requests: Iterable[_Numbered]) -> list[list[_Numbered]]:

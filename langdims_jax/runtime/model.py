@@ -1,23 +1,28 @@
 """A checkpoint, its tokenizer and its weights on a mesh."""
 
 import abc
+import copy
 import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
 
 from langdims_jax.errors import InputError
 from langdims_jax.models.checkpoint import Checkpoint
-from langdims_jax.models.config import DecoderConfig, parse_config
+from langdims_jax.models.config import DecoderConfig, decoder_tensor_name, parse_config
 from langdims_jax.models.decoder import HEAD, Decoder
 from langdims_jax.models.encoder_config import EncoderConfig
 from langdims_jax.models.t5_config import T5Config
 from langdims_jax.models.tokenizer import Tokenizer
 from langdims_jax.models.weights import count_parameters, fill
 from langdims_jax.runtime import devices as hardware
+from langdims_jax.runtime import hosts
+from langdims_jax.runtime.mesh_shape import MeshShape, fitting_shape, parse_mesh
 from langdims_jax.runtime.programs import Programs
 
 
@@ -33,17 +38,55 @@ class Model(abc.ABC):
         name: str | os.PathLike[str],
         dtype: str | None = None,
         revision: str | None = None,
-        devices: int = 1,
+        devices: int | None = None,
+        mesh: str | int | None = None,
     ) -> None:
+        asked = parse_mesh(mesh, devices)
         self.checkpoint = Checkpoint(name, revision)
-        blueprint, split_sizes = self._configure(self.checkpoint.read_json("config.json"))
-        self.mesh = hardware.make_mesh(devices)
-        self.everywhere = hardware.replicated(self.mesh)
-        if math.gcd(*split_sizes.values()) % devices:
-            sizes = ", ".join(f"{size} {name}" for name, size in split_sizes.items())
-            raise InputError(f"{devices} devices do not divide this model's {sizes}.")
+        blueprint, self._split_sizes = self._configure(self.checkpoint.read_json("config.json"))
         self.parameters = count_parameters(blueprint)
         self.dtype: jnp.dtype = hardware.choose_dtype(dtype, self.parameters)
+        memory = min(hosts.gather(hardware.device_bytes()))
+        self.shape = self.shape_for(asked, jax.device_count(), memory)
+        hosts.require_same("their models", lambda: [repr(self.config), self.dtype.name, self.shape])
+        rows = hardware.make_mesh(self.shape).devices
+        self.meshes = [Mesh(row[None], hardware.AXES) for row in rows]  # one for each copy
+        self.mesh = next(mesh for mesh in self.meshes if mesh.local_devices)
+        self._replicas: dict[int, Any] = {}
+
+    @property
+    def everywhere(self) -> NamedSharding:
+        return hardware.replicated(self.mesh)
+
+    def shape_for(self, asked: MeshShape | int | None, devices: int, memory: int) -> MeshShape:
+        """The shape that was asked for, or the one that suits devices with this much memory."""
+        common = math.gcd(*self._split_sizes.values())
+        if not isinstance(asked, MeshShape):
+            return fitting_shape(
+                asked or devices,
+                self.parameters * self.dtype.itemsize,
+                memory,
+                lambda split: common % split == 0 and hardware.lines_up_with_hosts(split),
+            )
+        if common % asked.model:
+            sizes = ", ".join(f"{size} {name}" for name, size in self._split_sizes.items())
+            raise InputError(
+                f"{asked.model} devices do not divide this model's {sizes}. "
+                f"The mesh's second number must divide {common}."
+            )
+        return asked
+
+    def replica(self, number: int) -> Self:
+        """The copy on one of `meshes`. Its weights are read when it is first used."""
+        if self.meshes[number] is self.mesh:
+            return self
+        if number not in self._replicas:
+            self._replicas[number] = other = copy.copy(self)
+            other.mesh, other._replicas = self.meshes[number], {}
+            for name, member in vars(type(self)).items():
+                if isinstance(member, functools.cached_property):
+                    vars(other).pop(name, None)
+        return self._replicas[number]
 
     @abc.abstractmethod
     def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
@@ -87,7 +130,8 @@ class LanguageModel(Model):
         self.longest_input = config.context - 1  # with room for an output token
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         sizes = {
-            "key-value heads": config.kv_heads,
+            "heads": config.heads,
+            "key units": config.kv_heads * config.head_dim,
             "dimensions": config.width,
             "MLP units": config.mlp_width,
         }
@@ -96,7 +140,7 @@ class LanguageModel(Model):
     @functools.cached_property
     def decoder(self) -> Decoder:
         self._require_room()
-        tensors = self.checkpoint.tensors
+        tensors = self.checkpoint.tensors.renamed(decoder_tensor_name)
         has_head = HEAD in tensors.shapes or not self.config.tied_embeddings
         return fill(Decoder(self.config, has_head, self.mesh.size), tensors, self.dtype, self.mesh)
 
@@ -124,7 +168,8 @@ def load_model(
     *,
     dtype: str | None = None,
     revision: str | None = None,
-    devices: int = 1,
+    devices: int | None = None,
+    mesh: str | int | None = None,
 ) -> LanguageModel:
     """Loads a decoder by Hub id or from a folder.
 
@@ -132,8 +177,10 @@ def load_model(
         name: a Hub id, or a folder with config.json, weights and a tokenizer.
         dtype: "float32" or "bfloat16". The default suits the device.
         revision: a branch, tag or commit on the Hub.
-        devices: how many devices each layer is split over.
+        mesh: "4x2" is four copies, each split over two devices, and "8" is eight devices. By
+            default all devices are used, for as many copies as fit.
+        devices: short for mesh="1xN".
     """
-    model = LanguageModel(name, dtype, revision, devices)
+    model = LanguageModel(name, dtype, revision, devices, mesh)
     _ = model.programs
     return model

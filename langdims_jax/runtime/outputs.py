@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 
 import langdims_jax
+from langdims_jax import buckets
 from langdims_jax.errors import InputError
 from langdims_jax.storage import cache_folder, write_atomically
 
@@ -39,24 +40,38 @@ def require_same_settings(path: Path, stored: Mapping[str, Any], wanted: Mapping
 
 
 @contextlib.contextmanager
-def exclusive(path: Path) -> Iterator[None]:
-    """Checks that `path` can be written, and keeps other runs on this machine away from it."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"The output {path} must be a regular file.")
-    lock = filelock.FileLock(cache_folder("locks") / digest(str(path.resolve())), timeout=0)
+def locked(place: str) -> Iterator[None]:
+    """Keeps other runs on this machine away from `place`."""
+    lock = filelock.FileLock(cache_folder("locks") / digest(place), timeout=0)
     try:
-        probe = path.with_name(f".{path.name}.probe")
-        write_atomically(probe, b"")
-        probe.unlink()
         lock.acquire()
     except filelock.Timeout as error:
-        raise InputError(f"Another run is writing {path}.") from error
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        raise InputError(f"Another run is writing {place}.") from error
     try:
         yield
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Checks that `path` can be written, and that nothing else writes it."""
+    import jax  # `score` reads rows with this module, and needs no JAX
+
+    if jax.process_count() > 1 and not buckets.is_working_copy(path):
+        raise InputError(f"On several hosts, write {path} inside `with shared_output(...)`.")
+    if path.parts[:1] == ("gs:",):
+        raise InputError("Write to a bucket inside `with shared_output(...)`.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"The output {path} must be a regular file.")
+    with locked(str(path.resolve())):
+        try:
+            probe = path.with_name(f".{path.name}.probe")
+            write_atomically(probe, b"")
+            probe.unlink()
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        yield
 
 
 def claim(path: Path, settings: Fields, about: Fields, taken: bool) -> None:

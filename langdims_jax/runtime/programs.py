@@ -17,11 +17,19 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from langdims_jax.errors import InputError
 from langdims_jax.models.attention import KeyValues, storage_type
-from langdims_jax.models.decoder import Block, Decoder, Vocabulary
-from langdims_jax.models.layers import Rotation, rotation
+from langdims_jax.models.decoder import Block, Decoder, Vocabulary, reach_of, rotations
+from langdims_jax.models.layers import Rotation
 from langdims_jax.models.sites import Hidden, Intervention, Site, Units
 from langdims_jax.models.weights import MODEL_AXIS
-from langdims_jax.runtime.devices import Plan, free_bytes, plan_for, replicated, round_up
+from langdims_jax.runtime.devices import (
+    Plan,
+    cache_share,
+    free_bytes,
+    plan_for,
+    put,
+    replicated,
+    round_up,
+)
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.steps import ON_DEVICE, Step
 
@@ -55,7 +63,8 @@ class Graft(NamedTuple):
 class Programs:
     def __init__(self, decoder: Decoder, mesh: Mesh, dtype: jnp.dtype) -> None:
         self.config, self.plan = decoder.config, plan_for(dtype)
-        self.key_bytes = self.config.kv_heads * self.config.head_dim * dtype.itemsize
+        self._heads = self.config.stored_heads(mesh.size)
+        self.key_bytes = self._heads * self.config.head_dim * dtype.itemsize
         self._mesh, self._dtype = mesh, storage_type(dtype)
         self._everywhere = replicated(mesh)
         self._by_head = NamedSharding(mesh, PartitionSpec(None, MODEL_AXIS, None))
@@ -79,9 +88,11 @@ class Programs:
         self._resume = jax.jit(_resume, out_shardings=same)
 
     def put(self, tree: Any) -> Any:
-        return jax.device_put(tree, self._everywhere)
+        return put(tree, self._everywhere)
 
-    def embed(self, pool: Pool, step: Step, edit: Intervention | None) -> tuple[Hidden, Rotation]:
+    def embed(
+        self, pool: Pool, step: Step, edit: Intervention | None
+    ) -> tuple[Hidden, list[Rotation]]:
         hidden, angles, pool.tokens = self._embed(self._vocabulary, pool.tokens, step, edit)
         return hidden, angles
 
@@ -92,7 +103,7 @@ class Programs:
         step: Step,
         edit: Intervention | None,
         hidden: Hidden,
-        angles: Rotation,
+        angles: list[Rotation],
         sites: tuple[Site, ...] = (),
     ) -> tuple[Hidden, States]:
         """Runs `span` layers, and also returns their states at `sites`."""
@@ -137,8 +148,7 @@ class Programs:
             return pool
         del pool
         slot_bytes = 2 * self.config.layers * self.key_bytes
-        share = 0.5 if jax.default_backend() == "cpu" else 0.8
-        fitting = int(share * free_bytes(self._mesh)) // slot_bytes
+        fitting = int(cache_share(jax.default_backend()) * free_bytes(self._mesh)) // slot_bytes
         if fitting < needed:
             raise InputError(
                 f"The longest sequence needs {needed * slot_bytes / 1e9:.1f} GB of cache, which "
@@ -149,7 +159,7 @@ class Programs:
         slots = -(-wanted // grain) * grain
         if slots > fitting:
             slots = max(needed, fitting - fitting % max(1, round_up(fitting) // 8))
-        shape = (slots, self.config.kv_heads, self.config.head_dim)
+        shape = (slots, self._heads, self.config.head_dim)
         zeros = jax.jit(
             functools.partial(jnp.zeros, shape, self._dtype), out_shardings=self._by_head
         )
@@ -180,13 +190,13 @@ def compile_module(function: Callable, module: Any, out_shardings: Any, **option
 
 def _embed(
     vocabulary: Vocabulary, stored: Int[Array, " slots"], step: Step, edit: Intervention | None
-) -> tuple[Hidden, Rotation, Int[Array, " slots"]]:
+) -> tuple[Hidden, list[Rotation], Int[Array, " slots"]]:
     config, layout = vocabulary.config, step.layout
     tokens = jnp.where(step.tokens == ON_DEVICE, stored[layout.slots], step.tokens)
     hidden = vocabulary.embed(tokens)
     if edit is not None:
         hidden = edit(Site.RESIDUAL, jnp.int32(0), hidden, step.settings)
-    angles = rotation(layout.positions, config.rope, config.head_dim)
+    angles = rotations(config, layout.positions)
     return hidden, angles, stored.at[layout.slots].set(tokens)
 
 
@@ -194,7 +204,7 @@ def _stage(
     blocks: list[Block],
     pools: list[KeyValues],
     hidden: Hidden,
-    angles: Rotation,
+    angles: list[Rotation],
     step: Step,
     edit: Intervention | None,
     layers_below: Int[Array, ""],
@@ -210,8 +220,9 @@ def _stage(
         return x
 
     for offset, block in enumerate(blocks):
+        reach = reach_of(block.attention.config, layers_below + 1 + offset, angles)
         hidden, pools[offset] = block(
-            hidden, pools[offset], step.layout, angles, functools.partial(tap, offset)
+            hidden, pools[offset], step.layout, reach, functools.partial(tap, offset)
         )
     return hidden, pools, seen
 

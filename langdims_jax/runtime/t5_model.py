@@ -31,7 +31,7 @@ class TranslationModel(Model):
 
     def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
         self.config, self.tokenizer = parse_t5_config(raw), Tokenizer(self.checkpoint.folder)
-        return Blueprint(self.config, has_head=True).weights, {"unsplit copy": 1}
+        return Blueprint(self.config, has_head=True).weights, {"part, as T5 translates unsplit": 1}
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -60,9 +60,13 @@ def barred_tokens(pipeline: Pipeline, rows: int) -> Bool[np.ndarray, " rows"]:
 
 
 def load_translator(
-    name: str | os.PathLike[str], *, dtype: str | None = None, revision: str | None = None
+    name: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    revision: str | None = None,
+    mesh: str | int | None = None,
 ) -> TranslationModel:
     """Loads T5, mT5 or Flan-T5 by Hub id or from a folder, such as one that `finetune` wrote."""
-    model = TranslationModel(name, dtype, revision)
+    model = TranslationModel(name, dtype, revision, mesh=mesh)
     _ = model.programs
     return model

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.runtime import hosts
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import digest
 from langdims_jax.steering.dimensions import massive_dimensions
@@ -132,10 +133,11 @@ class Evidence:
         return self._kept("neurons", inputs, lambda: measure_neurons(self.model, *inputs))
 
     def _kept(self, kind: str, inputs: Any, compute: Callable[[], Arrays]) -> Arrays:
+        """Every host measures, and all use the first one's figures, which may differ by a bit."""
         if self._folder is None:
-            return compute()
+            return hosts.leaders(compute())
         key = digest([self.model.checkpoint.fingerprint, self.model.dtype.name, inputs])
         path = self._folder / f"{kind}-{key}.safetensors"
         if not path.exists():
-            write_atomically(path, safetensors.numpy.save(compute()))
+            write_atomically(path, safetensors.numpy.save(hosts.leaders(compute())))
         return safetensors.numpy.load_file(path)

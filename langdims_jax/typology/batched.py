@@ -22,6 +22,7 @@ from numpy.typing import ArrayLike
 from langdims_jax.errors import InputError
 from langdims_jax.models.layers import contract
 from langdims_jax.runtime import devices as hardware
+from langdims_jax.runtime import hosts
 from langdims_jax.typology import svcca
 from langdims_jax.typology.analysis import VARIANCE, require_variance
 from langdims_jax.typology.design import Group
@@ -54,7 +55,8 @@ class Stack:
         require_variance(variance)
         hardware.enable_compilation_cache()
         self._names, self._variance = names, np.float32(variance)
-        self._mesh = hardware.make_mesh(devices or jax.local_device_count())
+        self._mesh = hardware.local_mesh(devices)
+        self._bases, self._scores = _pmapped(tuple(self._mesh.local_devices))
         self._everywhere = hardware.replicated(self._mesh)
         self._matrices = self._upload(matrices)
         _, self.samples, width = self._matrices.shape
@@ -70,7 +72,20 @@ class Stack:
         self._workers = min(self._workers, max(2, 4 * budget // (6 * size * self._chunk)))
 
     def compare(self, sets: Sequence[Sequence[Group]]) -> Iterator[dict[Pair, PairScore]]:
-        """The scores of all pairs within each set, some sets at a time."""
+        """The scores of all pairs within each set, some sets at a time. Hosts share the sets."""
+        own = np.array_split(np.arange(len(sets)), jax.process_count())[jax.process_index()]
+        found = self._compare([sets[index] for index in own])
+
+        def take() -> list[list[list]]:
+            return [
+                [[list(a), list(b), score, *ranks] for (a, b), (score, ranks) in scores.items()]
+                for scores in itertools.islice(found, 1)
+            ]
+
+        for rows in hosts.in_rounds(take):
+            yield {(tuple(a), tuple(b)): PairScore(x, (m, n)) for a, b, x, m, n in rows}
+
+    def _compare(self, sets: Sequence[Sequence[Group]]) -> Iterator[dict[Pair, PairScore]]:
         batches = list(_batches(sets, self._capacity))
         if not batches:
             return
@@ -125,7 +140,7 @@ class Stack:
             weights[row, group] = 1 / len(group)
 
         def decompose(chunk: np.ndarray) -> tuple[Array, np.ndarray]:
-            bases, ranks = _bases(self._matrices, chunk, self._variance)
+            bases, ranks = self._bases(self._matrices, chunk, self._variance)
             return bases, np.asarray(ranks).ravel()
 
         ranks: list[int] = []
@@ -151,7 +166,7 @@ class Stack:
 
         def correlate(chunk: np.ndarray) -> np.ndarray:
             sizes = tuple(map(svcca.padded_rank, ranks[chunk].max((0, 1)).tolist()))
-            return np.asarray(_scores(bank, chunk, ranks[chunk[..., 0]], sizes)).ravel()
+            return np.asarray(self._scores(bank, chunk, ranks[chunk[..., 0]], sizes)).ravel()
 
         scores = np.concatenate(list(run(correlate, self._in_chunks(rows[order]))))
         return {
@@ -214,7 +229,16 @@ def _over_chunk(function: Callable, *arrays: Array) -> Any:
     return jax.vmap(function)(*arrays)
 
 
-@functools.partial(jax.pmap, in_axes=(None, 0, None))
+@functools.cache
+def _pmapped(devices: tuple[jax.Device, ...]) -> tuple[Callable, Callable]:
+    """Unless it is given devices, `pmap` spans every host."""
+    pmap = functools.partial(jax.pmap, devices=devices)
+    return (
+        pmap(_bases, in_axes=(None, 0, None)),
+        pmap(_scores, in_axes=(None, 0, 0), static_broadcasted_argnums=3),
+    )
+
+
 def _bases(
     matrices: Float[Array, "matrices samples width"],
     weights: Float[Array, "chunk matrices"],
@@ -224,7 +248,6 @@ def _bases(
     return _over_chunk(lambda mean: svcca.principal_basis(mean, variance), means)
 
 
-@functools.partial(jax.pmap, in_axes=(None, 0, 0), static_broadcasted_argnums=3)
 def _scores(
     bank: Bank, pairs: Int[Array, "chunk 2"], ranks: Int[Array, " chunk"], sizes: tuple[int, int]
 ) -> Float[Array, " chunk"]:

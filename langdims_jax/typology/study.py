@@ -99,7 +99,8 @@ def study_typology(
             results.append(ModelResult(name, scored, [store.open(text) for text in texts]))
         kinds = [False, True][: bool(draws) + analysis.within_families]
         nulls = [tables.Null.of(design, kind, draws, analysis.seed) for kind in kinds]
-        left_out = _measure(folder, design, nulls, results, analysis.variance)
+        devices = model.shape.size // jax.process_count()
+        left_out = _measure(folder, design, nulls, results, analysis.variance, devices)
         design = dataclasses.replace(design, left_out=[*design.left_out, *left_out])
         features, groups = _write_tables(folder, design, nulls, results)
     return Study(path, folder.record, wals, design, results, features, groups)
@@ -163,6 +164,7 @@ def _measure(
     nulls: Sequence[tables.Null],
     results: Sequence[ModelResult],
     variance: float,
+    devices: int,
 ) -> list[LeftOut]:
     """Scores the pairs that the folder lacks. Returns why languages could not be compared."""
     names, left_out = [lang.name for lang in design.languages], []
@@ -177,7 +179,7 @@ def _measure(
         matrices = [vectors[layer] for vectors in results[number].vectors]
         total = sum(len(pairs_of(groups)) for groups in missing)
         with tqdm(total=total, desc=f"{label}, layer {layer}", unit=" pairs", disable=None) as bar:
-            for scores in Stack(matrices, names, variance).compare(missing):
+            for scores in Stack(matrices, names, variance, devices).compare(missing):
                 folder.add(number, layer, scores)
                 bar.update(len(scores))
 

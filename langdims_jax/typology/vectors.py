@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -120,7 +121,9 @@ class VectorFolder:
 
     def fill(self, only: Container[str]) -> None:
         """Writes one language while the model reads the next."""
-        waiting = {path: work for path, work in self._waiting.items() if work[0].name in only}
+        # Devices take one batch each and wait for the slowest, so like sizes go together.
+        by_size = sorted(self._waiting.items(), key=lambda item: -len(item[1][1][0].tokens))
+        waiting = {path: work for path, work in by_size if work[0].name in only}
         self._waiting.clear()
         if not waiting:
             return
@@ -130,7 +133,17 @@ class VectorFolder:
                 "This model has no BOS, so its first token's massive activations may swamp the "
                 "means of middle layers. --skip_first_token leaves that token out."
             )
-        tokens = sum(len(batch.tokens) for _, batches in waiting.values() for batch in batches)
+        every = [batch for _, batches in waiting.values() for batch in batches]
+        tokens = sum(len(batch.tokens) for batch in every)
+
+        def launch() -> Iterator[tuple[Sentences, embedding.Totals]]:
+            for part in zip(
+                every, embedding.launch(self._model, every, self._pooling), strict=True
+            ):
+                bar.update(len(part[0].tokens))
+                yield part
+
+        launched = launch()
         saves: collections.deque[concurrent.futures.Future] = collections.deque()
         with (
             exclusive(self._folder / "vectors"),
@@ -139,7 +152,7 @@ class VectorFolder:
         ):
             for path, (text, batches) in waiting.items():
                 self._claim(path, text, taken=path.exists())
-                parts = self._launch(batches, bar)
+                parts = itertools.islice(launched, len(batches))
                 if len(batches) > 1:  # too large to hold, so it is written as it is made
                     self._save(path, len(text.sentences), parts)
                     continue
@@ -151,13 +164,6 @@ class VectorFolder:
 
     def _shape(self, sentences: int) -> tuple[int, int, int]:
         return self._model.config.layers + 1, sentences, self._model.config.width
-
-    def _launch(
-        self, batches: Sequence[Sentences], bar: tqdm
-    ) -> Iterator[tuple[Sentences, embedding.Totals]]:
-        for batch in batches:
-            yield batch, embedding.launch(self._model, batch, self._pooling)
-            bar.update(len(batch.tokens))
 
     def _save(
         self, path: Path, count: int, parts: Iterable[tuple[Sentences, embedding.Totals]]

@@ -13,6 +13,7 @@ from langdims_jax.models.t5 import EMBEDDING, HEAD
 from langdims_jax.models.t5_weights import Blueprint
 from langdims_jax.models.weights import fill
 from langdims_jax.runtime.devices import make_mesh
+from langdims_jax.runtime.mesh_shape import MeshShape
 from langdims_jax.runtime.t5_model import barred_tokens
 from tests.helpers import ENGLISH, FRENCH, relative_error
 from tests.t5s import T5Oracle, make_t5
@@ -25,13 +26,17 @@ class Trainee:
         model, self.size = ld.TranslationModel(name, dtype), len(pairs)
         self.blueprint = Blueprint(model.config, HEAD in model.tensors.shapes)
         loaded = fill(self.blueprint.weights, model.tensors, np.dtype("f4"), model.mesh)
-        how, mesh = ld.Training(dropout=0, **training), make_mesh(min(devices, jax.device_count()))
+        how, mesh = (
+            ld.Training(dropout=0, **training),
+            make_mesh(MeshShape(1, min(devices, jax.device_count()))),
+        )
         self.examples = Examples(pairs, model.tokenizer.pipeline, 512, model.config.start_token)
         self.optimiser = Optimiser(self.blueprint, how, 10, model.dtype, mesh, self.examples.tokens)
-        self.weights = jax.device_put(self.blueprint.by_layer(loaded), self.optimiser.everywhere)
+        self.weights = jax.device_get(self.blueprint.by_layer(loaded))
 
     def batch(self, indices):
-        return self.examples.batch(np.array(indices), len(indices), self.optimiser.shape)
+        batch = self.examples.batch(np.array(indices), len(indices), self.optimiser.shape)
+        return self.optimiser.put(batch)
 
     def gradients(self):
         batch = self.batch(range(self.size))

@@ -3,9 +3,10 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import langdims_jax as ld
-from tests.helpers import ENGLISH, Oracle, make_checkpoint, relative_error
+from tests.helpers import ENGLISH, Oracle, make_checkpoint, randomise_vectors, relative_error
 
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
@@ -14,6 +15,7 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 10, "sliding_window": 9}
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4, "dtype": torch.float16}),
     "llama3": ("llama", {"rope_parameters": {**LLAMA_3_ROPE, "rope_theta": 5e5}, "head_dim": 32}),
@@ -24,6 +26,8 @@ FAMILIES = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 24}),
     "cohere": ("cohere", {}),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", {**GEMMA, "sliding_window_pattern": 3}),
 }
 TOKENS = np.random.default_rng(0).integers(512, size=300).tolist()  # more than one CPU step
 LONG = np.random.default_rng(1).integers(512, size=1000).tolist()
@@ -50,6 +54,29 @@ def test_rope_settings_of_older_config_files(tmp_path):
     assert (
         relative_error(ld.logits(ld.load_model(tmp_path, dtype="float32"), TOKENS), expected) < 1e-4
     )
+
+
+def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):
+    text = json.loads(
+        (make_checkpoint(tmp_path, "gemma3_text", **GEMMA) / "config.json").read_text()
+    )
+    for key in ("rope_parameters", "layer_types", "_sliding_window_pattern", "architectures"):
+        text.pop(key, None)  # as in the published files
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2}
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "image_size"), 16)
+    vision = sizes | {"num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    for stale in tmp_path.glob("model*"):
+        stale.unlink()
+    model = randomise_vectors(transformers.Gemma3ForConditionalGeneration(config)).eval()
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"text_config": text}))
+    expected = model(torch.tensor([TOKENS])).logits[0].detach().numpy()
+    found = ld.logits(ld.load_model(tmp_path, dtype="float32"), TOKENS)
+    assert relative_error(found, expected) < 1e-4
 
 
 def test_layers_count_from_the_embedding_and_none_is_normalised(tiny, oracle):

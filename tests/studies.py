@@ -1,3 +1,5 @@
+"""A small WALS, corpus and encoder."""
+
 import csv
 import random
 

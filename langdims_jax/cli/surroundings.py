@@ -1,0 +1,58 @@
+"""What any command may run in: several hosts, buckets, and the profiler."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+from absl import flags
+
+from langdims_jax import buckets
+from langdims_jax.cli import options
+
+_OUTPUTS = ("out", "warmup_out", "embeddings")
+_INPUTS = (  # noqa: SIM905
+    "model other_model control corpus prompts generations test validation wals lid_model "
+    "warmup_corpus lexicon monolingual compare"
+).split()
+
+
+def local_input(place: str) -> str:
+    return buckets.fetch(place) if buckets.is_url(place) else place
+
+
+@contextlib.contextmanager
+def entered(values: flags.FlagValues) -> Iterator[bool]:
+    """Puts local paths into `values`. Yields whether this process is the one that speaks."""
+    given = values.flag_values_dict()
+    address = [given.get(name) for name in ("coordinator", "processes", "process")]
+    is_distributed, speaks = given.get("distributed") or any(x is not None for x in address), True
+    if is_distributed:
+        from langdims_jax.runtime import hosts
+
+        hosts.connect_hosts(*address)
+        if not (speaks := hosts.is_leader()):
+            logging.getLogger("langdims_jax").setLevel(logging.ERROR)
+
+    with contextlib.ExitStack() as stack:
+
+        def local_output(place: str) -> str:
+            if given.get("dry_run") or not (is_distributed or buckets.is_url(place)):
+                return place
+            from langdims_jax.runtime.hosts import shared_output
+
+            return stack.enter_context(shared_output(place))
+
+        for name in ("model",) if given.get("dry_run") else _INPUTS:
+            _replace(values, name, local_input)
+        for name in _OUTPUTS:
+            _replace(values, name, local_output)
+        if given.get("profile"):
+            import jax
+
+            stack.enter_context(jax.profiler.trace(options.as_path(values.profile)))
+        yield speaks
+
+
+def _replace(values: flags.FlagValues, name: str, local: Callable[[str], str]) -> None:
+    if name in values and (given := values[name].value):
+        values[name].value = local(given) if isinstance(given, str) else list(map(local, given))

@@ -1,0 +1,127 @@
+"""Several processes under jax.distributed.
+
+All of them run the same program and see every result, so they take the same decisions. The first
+writes the output; each of the others works in a private copy of it, which is thrown away.
+"""
+
+import contextlib
+import itertools
+import os
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import serialization
+from jax.experimental import multihost_utils
+
+from langdims_jax import buckets
+from langdims_jax.errors import InputError, require_range
+from langdims_jax.runtime.outputs import digest, locked
+
+_SMALL, _LARGE = 1 << 12, 1 << 22  # bytes that each process sends at a time; each size is compiled
+_PATIENCE = 30  # seconds that a process which has failed waits for the others
+
+
+def connect_hosts(
+    coordinator: str | None = None, processes: int | None = None, process: int | None = None
+) -> None:
+    """Joins the processes of a job. Call it before anything else uses JAX.
+
+    With no arguments, JAX finds the TPU pod or the Slurm job. With them, nothing is looked for.
+    """
+    given = [each is not None for each in (coordinator, processes, process)]
+    if any(given) != all(given) or not (coordinator or ":0").rpartition(":")[2].isdigit():
+        raise InputError("Give coordinator as HOST:PORT, with processes and process.")
+    if processes is not None and process is not None:
+        require_range("process", process, 0, processes - 1)
+    if jax.distributed.is_initialized():
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process,
+            cluster_detection_method="deactivate" if coordinator else None,
+            coordinator_bind_address=coordinator,  # by default, every interface
+            shutdown_timeout_seconds=_PATIENCE,
+        )
+    except ValueError as error:
+        raise InputError(
+            f"No TPU pod or Slurm job was found ({error}) Give coordinator, processes and process."
+        ) from error
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's value, of lists, dicts, text, numbers and arrays. All must call this."""
+    if jax.process_count() == 1:
+        return [value]
+    own = np.frombuffer(serialization.msgpack_serialize(value), np.uint8)
+    sizes = multihost_utils.process_allgather(np.array(divmod(len(own), _LARGE))) @ [_LARGE, 1]
+    step = _SMALL if sizes.max() <= 8 * _SMALL else _LARGE
+    padded = np.pad(own, (0, -(-sizes.max() // step) * step - len(own))).reshape(-1, step)
+    rows = np.concatenate([multihost_utils.process_allgather(part) for part in padded], axis=1)
+    return [
+        serialization.msgpack_restore(row[:size].tobytes())
+        for row, size in zip(rows, sizes, strict=True)
+    ]
+
+
+def leaders(value: Any) -> Any:
+    """The first process's value, for what may differ between machines, such as the time."""
+    return gather(value if is_leader() else None)[0]
+
+
+def require_same(what: str, describe: Callable[[], Any]) -> None:
+    if jax.process_count() > 1 and len(set(gather(digest(describe())))) > 1:
+        raise InputError(f"The hosts differ in {what}. Give all the same flags and files.")
+
+
+def in_rounds(take: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    """What all processes `take`, round by round, until none has more. A refusal reaches all."""
+    kinds = {kind.__name__: kind for kind in (InputError, *InputError.__subclasses__())}
+    while True:
+        try:
+            own: dict[str, Any] = {"items": list(take())}
+        except InputError as error:
+            own = {"kind": type(error).__name__, "message": str(error)}
+        everyone = gather(own)
+        if failed := [each for each in everyone if "message" in each]:
+            raise kinds[failed[0]["kind"]](failed[0]["message"])
+        if not (items := list(itertools.chain(*(each["items"] for each in everyone)))):
+            return
+        yield from items
+
+
+@contextlib.contextmanager
+def shared_output(place: str | os.PathLike[str]) -> Iterator[str]:
+    """The local path at which this process writes an output that may be at gs://, or that
+    several hosts make together."""
+    place = os.fspath(place)
+    with contextlib.ExitStack() as stack:
+        if not buckets.is_url(place):
+            place = os.path.abspath(os.path.expanduser(place))  # noqa: PTH100, PTH111
+            _require_visible(place)
+        elif is_leader():
+            stack.enter_context(locked(place))
+        path = stack.enter_context(buckets.working_copy(place, keep=is_leader()))
+        gather("copied")  # only now may the leader write
+        yield path
+    gather("written")
+
+
+def _require_visible(place: str) -> None:
+    if jax.process_count() == 1:
+        return
+    with buckets.probe(place, leaders(uuid.uuid4().hex), make=is_leader()) as probe:
+        gather("made")
+        if not all(gather(probe.exists())):
+            raise InputError(
+                f"Not every host sees {place}. Use a folder that they share, or a gs:// path."
+            )

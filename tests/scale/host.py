@@ -1,0 +1,45 @@
+"""One process of a job on this machine: python host.py COMMANDS_AS_JSON [FUNCTION CALLS].
+
+With a function of the package, the process kills itself when that has run so many times.
+"""
+
+import functools
+import itertools
+import json
+import os
+import pkgutil
+import signal
+import sys
+
+import jax
+from jax._src.lib import _jax
+
+from langdims_jax.cli.main import run
+from langdims_jax.runtime import replicas
+
+
+def die_after(function, calls):
+    owner, _, name = function.rpartition(".")
+    owner, count = pkgutil.resolve_name(f"langdims_jax.{owner}"), itertools.count(1)
+    original = getattr(owner, name)
+
+    def counted(*arguments):
+        result = original(*arguments)
+        if next(count) == int(calls):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    setattr(owner, name, counted)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    # By default the collectives listen at the address of this machine's name.
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+    replicas._ROUND = 8  # so that a small job has several rounds
+    if sys.argv[2:]:
+        die_after(*sys.argv[2:])
+    sys.exit(max(map(run, json.loads(sys.argv[1]))))

@@ -1,0 +1,91 @@
+"""Every heavy command gives one device's results on any mesh, and on two hosts."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from langdims_jax.finetune.stage import Trainee
+from tests.scale.jobs import assert_agree, lines
+
+
+def on_two_hosts(commands, folder, victim=None, death=(), extra=((), ())):
+    """Returns each process's exit status and what it printed. Survivors of a kill are stopped."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        joining = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"
+    logs, processes = [folder / f"log{n}" for n in (0, 1)], []
+    for n, log in enumerate(logs):
+        own = json.dumps([[*each, *joining, f"--process={n}", *extra[n]] for each in commands])
+        command = [sys.executable, Path(__file__).with_name("host.py"), own]
+        with log.open("wb") as file:
+            dying = death if n == victim else ()
+            processes.append(subprocess.Popen([*command, *dying], stdout=file, stderr=file))
+    try:
+        for process in processes if victim is None else [processes[victim]]:
+            process.wait(timeout=600)
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.wait() for process in processes], [log.read_text("utf-8") for log in logs]
+
+
+@pytest.fixture(autouse=True)
+def private_scratch(tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+
+
+@pytest.mark.parametrize("mesh", ["4x1", "2x2", "1x4"])
+def test_any_mesh_agrees_with_one_device(mesh, jobs, on_one_device, cli, tmp_path):
+    for name, command in jobs.commands(tmp_path, mesh).items():
+        cli(*command)
+        assert_agree(name, on_one_device, tmp_path)
+
+
+@pytest.mark.parametrize(("mesh", "scheme"), [("4x1", ""), ("1x4", "file://")])
+def test_two_hosts_agree_with_one_device(mesh, scheme, jobs, on_one_device, tmp_path):
+    commands = jobs.commands(f"{scheme}{tmp_path}", mesh)
+    statuses, logs = on_two_hosts(commands.values(), tmp_path)
+    assert statuses == [0, 0], logs
+    for name in commands:
+        assert_agree(name, on_one_device, tmp_path)
+    assert [f"{scheme}{tmp_path}/generate holds 100" in log for log in logs] == [True, False]
+    assert not list((tmp_path / "scratch").glob("langdims-*"))
+
+
+def test_generation_resumes_on_other_devices_after_the_writer_is_killed(
+    jobs, on_one_device, cli, tmp_path
+):
+    command = jobs.commands(tmp_path, "2x2")["generate"]
+    statuses, logs = on_two_hosts([command], tmp_path, 0, ("runtime.outputs.RowWriter.add", "40"))
+    assert statuses[0] == -signal.SIGKILL, logs
+    assert len(lines(tmp_path / "generate")) < 40
+    assert cli(*command, "--mesh=1x1")["resumed"] == 40
+    assert_agree("generate", on_one_device, tmp_path)
+
+
+def test_training_resumes_on_other_devices_after_a_follower_is_killed(
+    jobs, on_one_device, cli, tmp_path, monkeypatch
+):
+    command = jobs.commands(f"file://{tmp_path}", "1x4")["finetune"]
+    statuses, logs = on_two_hosts([command], tmp_path, 1, ("finetune.loop.Checkpoints.save", "1"))
+    assert statuses[1] == -signal.SIGKILL, logs
+    assert not (tmp_path / "finetune/model").exists()
+    monkeypatch.setattr(Trainee, "load", None)  # only the checkpoint can supply the weights
+    cli(*command, "--mesh=1x1")
+    assert_agree("finetune", on_one_device, tmp_path)
+
+
+def test_hosts_that_differ_are_refused(jobs, tmp_path):
+    command = jobs.commands(tmp_path, "2x2")["generate"]
+    for flag, message in {
+        "--template=Say {source}": "The hosts differ in their prompts",
+        f"--out={tmp_path}/elsewhere/generate": "Not every host sees",
+    }.items():
+        statuses, logs = on_two_hosts([command], tmp_path, extra=((), [flag]))
+        assert statuses == [2, 2] and all(message in log for log in logs), logs
