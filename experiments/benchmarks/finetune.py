@@ -9,11 +9,13 @@ sentences have their real lengths. Every run is a fresh process.
 import tempfile
 from pathlib import Path
 
+import workload
 from absl import app, flags, logging
 from processes import show, spawn
 
 FLAGS = flags.FLAGS
-flags.DEFINE_enum("shape", "small", ["small", "base"], "The shape of mT5.")
+flags.DEFINE_enum("shape", "small", workload.T5_SHAPES, "The shape of mT5.")
+flags.DEFINE_bool("synthetic", False, "Made-up words and pairs, which need no network.")
 flags.DEFINE_string("tokenizer", "FacebookAI/xlm-roberta-base", "A Hub id or a folder.")
 flags.DEFINE_string("corpus", "alt", "The training pairs.")
 flags.DEFINE_list("langs", "ja,en", "Their languages; the second is also what is translated.")
@@ -28,7 +30,6 @@ flags.DEFINE_list("parts", "train,trim,peer,translate", "Which measurements to m
 
 
 def compare_training(folder: Path) -> None:
-    spawn("finetune_sides.make_model", folder, "", shape=FLAGS.shape, tokenizer=FLAGS.tokenizer)
     job = {name: FLAGS[name].value for name in ("corpus", "langs", "dtype", "steps")}
     sides = {
         "peer": ("Seq2SeqTrainer", "finetune_sides.trainer", {}),
@@ -65,7 +66,14 @@ def compare_translation(folder: Path, beams: int) -> None:
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
-        if {"train", "trim", "peer"}.intersection(FLAGS.parts):
+        trains = {"train", "trim", "peer"}.intersection(FLAGS.parts)
+        if FLAGS.synthetic:
+            FLAGS.tokenizer, FLAGS.prefix = None, ""
+            FLAGS.model, FLAGS.corpus = f"{folder}/model", f"{folder}/pairs.tsv"
+        if trains or FLAGS.synthetic:
+            sizes = {"shape": FLAGS.shape, "tokenizer": FLAGS.tokenizer}
+            spawn("finetune_sides.make_model", Path(folder), "", **sizes)
+        if trains:
             compare_training(Path(folder))
         for beams in FLAGS.beams if "translate" in FLAGS.parts else ():
             compare_translation(Path(folder), int(beams))

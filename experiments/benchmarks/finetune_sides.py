@@ -7,27 +7,45 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import workload
 from sides import jax_peak_bytes, timed, torch_peak_bytes, watch_compiling
 
 from langdims_jax.finetune.pairs import Pair, read_pairs
 
-_SHAPES = {"small": {}, "base": {"d_model": 768, "d_ff": 2048, "num_layers": 12, "num_heads": 12}}
 _BATCH, _MAX_LENGTH, _MAX_NEW_TOKENS = 16, 50, 128
 
 
-def make_model(folder: Path, shape: str, tokenizer: str) -> dict:
+def make_model(folder: Path, shape: str, tokenizer: str | None) -> dict:
     import torch
     import transformers
 
-    model = transformers.MT5ForConditionalGeneration(transformers.MT5Config(**_SHAPES[shape]))
+    model = transformers.MT5ForConditionalGeneration(
+        transformers.MT5Config(**workload.T5_SHAPES[shape])
+    )
     model.lm_head.weight = torch.nn.Parameter(0.05 * torch.randn_like(model.shared.weight))
     model.save_pretrained(folder / "model")
-    pipeline = transformers.AutoTokenizer.from_pretrained(tokenizer).backend_tokenizer
-    pieces = json.loads(pipeline.to_str())["model"]["vocab"][1:]  # without <s>, its ids are T5's
+    if tokenizer:
+        pipeline = transformers.AutoTokenizer.from_pretrained(tokenizer).backend_tokenizer
+        pieces = json.loads(pipeline.to_str())["model"]["vocab"][1:]  # without <s>, as T5's
+    else:
+        pieces = _make_up_pairs(folder / "pairs.tsv")
     transformers.T5Tokenizer(list(map(tuple, pieces)), extra_ids=0).save_pretrained(
         folder / "model"
     )
     return {}
+
+
+def _make_up_pairs(path: Path) -> list[tuple[str, float]]:
+    """As many pairs as ALT has, of about 30 words a side by Zipf's law. Returns the vocabulary."""
+    rng, words = np.random.default_rng(0), 250_000
+
+    def sentence() -> str:
+        ranks = words ** rng.random(2 + int(rng.lognormal(np.log(26), 0.45)))
+        return " ".join(f"w{int(rank)}" for rank in ranks)
+
+    path.write_text("\n".join(["ja\ten", *(f"{sentence()}\t{sentence()}" for _ in range(20_000))]))
+    pieces = ["<pad>", "</s>", "<unk>", *"▁w0123456789", *(f"▁w{n}" for n in range(words))]
+    return [(piece, -10.0) for piece in pieces]
 
 
 def _shuffled(corpus: str, langs: list[str]) -> list[Pair]:

@@ -23,7 +23,8 @@ flags.DEFINE_enum("shape", None, workload.SHAPES, "Random weights of this shape,
 flags.DEFINE_string("dtype", "bfloat16", "The precision of both sides.")
 flags.DEFINE_integer("prompts", 256, "How many prompts.")
 flags.DEFINE_list("peer_batch_sizes", "16,64,256", "transformers runs at each; the best counts.")
-flags.DEFINE_list("parts", "batch,single,cost", "Which measurements to make.")
+flags.DEFINE_list("parts", "batch,single,cost", "Which to measure; also bandwidth.")
+flags.DEFINE_float("bandwidth", 3350, "The memory's GB/s; the default is an H100 SXM's.")
 flags.DEFINE_integer("repeats", 1, "Jobs a process; later ones show the speed after warm-up.")
 flags.DEFINE_string("folder", None, "Keep the workload here, and reuse it.")
 
@@ -71,10 +72,18 @@ def main(_: list[str]) -> None:
         if "cost" in FLAGS.parts:
             count = FLAGS.prompts if FLAGS.shape else 16
             runs = spawn(
-                "sides.steering_cost", folder, scratch, count=count, dtype=FLAGS.dtype, repeats=7
+                "sides.steering_cost", folder, scratch, count=count, dtype=FLAGS.dtype, repeats=5
             )
-            steered, unsteered = (statistics.median(runs[key]) for key in ("steered", "unsteered"))
-            print(f"steering costs {steered / unsteered - 1:+.1%} of {unsteered:.3f} s")
+            medians = {key: statistics.median(each) for key, each in runs["ways"].items()}
+            unsteered = medians.pop("unsteered")
+            for key, seconds in medians.items():
+                print(f"{key}: {seconds / unsteered - 1:+.1%} of {unsteered:.3f} s")
+        if "bandwidth" in FLAGS.parts:
+            for rows, seconds, size in spawn("sides.decoding", folder, scratch, dtype=FLAGS.dtype)[
+                "steps"
+            ]:
+                share = size / seconds / FLAGS.bandwidth / 1e9
+                print(f"decoding {rows} rows: {1e3 * seconds:.2f} ms a step, {share:.1%} of peak")
 
 
 if __name__ == "__main__":

@@ -191,19 +191,56 @@ def transformers(
 
 
 def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
-    """The same steps with an edit, and with programs that were compiled without one."""
+    """With one control, with another for each row, and with programs that have no edit at all."""
+    import dataclasses
+
     import langdims_jax as ld
     from langdims_jax.runtime.engine import complete
-    from langdims_jax.steering.generation import Job
+    from langdims_jax.steering.generation import settings_for, steered_requests
 
-    name, prompts, *_ = workload.load(folder, count)
-    model = ld.load_model(name, dtype=dtype)
-    model.checkpoint.end_tokens = frozenset()  # so that both make the same number of tokens
-    decoding = ld.Decoding(max_new_tokens=16)
-    job = Job(model, prompts, ld.load_control(folder / "control.safetensors"), decoding=decoding)
-    runs = {
-        "steered": lambda: list(job.run()),
-        "unsteered": lambda: list(complete(model, job.requests, decoding, edit=None)),
-    }
-    rounds = [{key: timed(run, 1)[1][0] for key, run in runs.items()} for _ in range(repeats + 1)]
-    return {key: [each[key] for each in rounds[1:]] for key in runs}
+    name, prompts, lengths, _ = workload.load(folder, count)
+    model, control = (
+        ld.load_model(name, dtype=dtype),
+        ld.load_control(folder / "control.safetensors"),
+    )
+    model.checkpoint.end_tokens = frozenset()  # so that all make the same number of tokens
+    same = settings_for(model, count, control, "fr", False)
+    different = [
+        each._replace(language=dataclasses.replace(each.language, values=each.language.values + n))
+        for n, each in enumerate(same)
+    ]
+
+    def run(settings: list) -> list:
+        limits = lengths or [16] * count
+        edit, requests = steered_requests(model.config, model.encode(prompts), settings, limits)
+        return list(complete(model, requests, ld.Decoding(), edit if any(settings) else None))
+
+    ways = {"unsteered": [None] * count, "one control": same, f"{count} controls": different}
+    rounds = [
+        {key: timed(functools.partial(run, each), 1)[1][0] for key, each in ways.items()}
+        for _ in range(repeats + 1)
+    ]
+    return {"ways": {key: [each[key] for each in rounds[1:]] for key in ways}}
+
+
+def decoding(folder: Path, dtype: str) -> dict:
+    """Seconds of a decode step, and the bytes that it must read: weights, keys and values."""
+    import langdims_jax as ld
+    from langdims_jax.runtime.engine import Request, complete
+
+    model, steps = ld.load_model(workload.load(folder, 1).model, dtype=dtype), []
+    config, short, long = model.config, 16, 112
+    model.checkpoint.end_tokens = frozenset()
+    lookup = 0 if config.tied_embeddings else config.vocab_size * config.width
+    cached = 2 * config.layers * model.programs.key_bytes * (short + long) / 2
+
+    def seconds(rows: int, tokens: int) -> float:
+        requests = [Request([row], tokens) for row in range(rows)]
+        return min(timed(lambda: list(complete(model, requests, ld.Decoding())), 3)[1])
+
+    for rows in (1, 64):
+        each = (seconds(rows, long) - seconds(rows, short)) / (long - short)
+        steps.append(
+            (rows, each, (model.parameters - lookup) * model.dtype.itemsize + rows * cached)
+        )
+    return {"steps": steps}

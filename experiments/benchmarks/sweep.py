@@ -30,6 +30,7 @@ flags.DEFINE_list("peer_batch_sizes", "24,48", "transformers runs at each; the b
 flags.DEFINE_list("peer_orders", "mixed", "mixed, or by_setting: a batch has one setting.")
 flags.DEFINE_integer("sample", 8, "How many generations of the authors' way are timed.")
 flags.DEFINE_list("parts", "cold,speed,command,memory", "Which measurements to make.")
+flags.DEFINE_string("folder", None, "Reuse the workload that generation.py has kept here.")
 flags.DEFINE_integer("repeats", 1, "With --shape, jobs a process; later ones are warmed up.")
 
 
@@ -106,12 +107,16 @@ def compare_memory(folder: Path, cache: str) -> None:
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cache:
-        folder, names = Path(scratch), ["shape"] if FLAGS.shape else ["model", "corpus", "template"]
+        folder, names = (
+            Path(FLAGS.folder or scratch),
+            ["shape"] if FLAGS.shape else ["model", "corpus", "template"],
+        )
         cache = cache if "cold" in FLAGS.parts else str(cache_folder(""))
         arguments = {name: FLAGS[name].value for name in names}
         arguments |= {} if FLAGS.shape else {"layer": 1, "alpha": 1}
         maker = "workload.synthetic" if FLAGS.shape else "workload.real"
-        workload.save(folder, spawn(maker, folder, cache, count=FLAGS.prompts, **arguments))
+        if not (folder / "workload.json").exists():
+            workload.save(folder, spawn(maker, folder, cache, count=FLAGS.prompts, **arguments))
         if "speed" in FLAGS.parts:
             compare(folder, cache)
         if "memory" in FLAGS.parts and not FLAGS.shape:

@@ -18,14 +18,16 @@ FLAGS = flags.FLAGS
 flags.DEFINE_string("model", "google-bert/bert-base-multilingual-cased", "A Hub id or a folder.")
 flags.DEFINE_string("corpus", "flores101", "A corpus, by name or as a folder.")
 flags.DEFINE_list("langs", "eng,fin,hin,jpn", "The languages to embed.")
-flags.DEFINE_bool("synthetic", False, "69 made-up languages, and a random model of mBERT's shape.")
+flags.DEFINE_bool("synthetic", False, "Made-up languages, and a random model of mBERT's shape.")
+flags.DEFINE_integer("languages", 69, "How many, with --synthetic.")
+flags.DEFINE_integer("encoder_layers", 12, "How many, with --synthetic.")
 flags.DEFINE_integer("sentences", 1012, "Sentences a language.")
 flags.DEFINE_string("dtype", "bfloat16", "The precision of both models.")
 flags.DEFINE_list("peer_batch_sizes", "16,64", "transformers runs at each; the best counts.")
 flags.DEFINE_string("study", None, "The output of `langdims typology`.")
 flags.DEFINE_string("embeddings", None, "Its vectors, if they are not inside it.")
 flags.DEFINE_list("svcca_peers", "numpy,numpy_threads", "Also torch_svd and torch_eigh.")
-flags.DEFINE_list("parts", "cold,embed,svcca,scaling", "Which measurements to make.")
+flags.DEFINE_list("parts", "cold,embed,svcca,scaling", "Which to measure; also fused.")
 flags.DEFINE_integer("repeats", 1, "Jobs a process; later ones show the speed after warm-up.")
 
 
@@ -47,7 +49,8 @@ def race(ours: str, peers: dict[str, tuple[str, dict]], folder: Path, job: dict)
 def compare_embedding(folder: Path) -> None:
     job = {name: FLAGS[name].value for name in ("model", "corpus", "langs")}
     if FLAGS.synthetic:
-        made = spawn("typology_workload.model_and_corpus", folder, "", sentences=FLAGS.sentences)
+        sizes = {name: FLAGS[name].value for name in ("sentences", "languages", "encoder_layers")}
+        made = spawn("typology_workload.model_and_corpus", folder, "", **sizes)
         job = {name: made[name] for name in job}
     job |= {name: FLAGS[name].value for name in ("sentences", "dtype", "repeats")}
     print(f"embed: {len(job['langs'])} languages × {FLAGS.sentences} sentences, {FLAGS.dtype}")
@@ -55,6 +58,8 @@ def compare_embedding(folder: Path) -> None:
         f"transformers, batch {size}": ("typology_sides.transformers", {"batch_size": int(size)})
         for size in FLAGS.peer_batch_sizes
     }
+    if "fused" in FLAGS.parts:
+        peers["langdims, fused attention"] = "typology_sides.embed", {"fused": True}
     race("typology_sides.embed", peers, folder, job)
 
 

@@ -19,10 +19,18 @@ def _sample(out: str, lang: str) -> list:
 
 
 def embed(
-    folder: Path, model: str, corpus: str, langs: list, sentences: int, dtype: str, repeats: int
+    folder: Path,
+    model: str,
+    corpus: str,
+    langs: list,
+    sentences: int,
+    dtype: str,
+    repeats: int,
+    fused: bool = False,
 ) -> dict:
     import langdims_jax as ld
 
+    os.environ["LANGDIMS_FUSED_ATTENTION"] = str(int(fused))
     compiling, loaded = watch_compiling(), ld.load_encoder(model, dtype=dtype)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         outs = [f"{scratch}/{number}" for number in range(repeats)]

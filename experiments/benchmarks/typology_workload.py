@@ -10,16 +10,16 @@ import workload
 _LANGUAGES, _WIDTH, _VOCABULARY = 69, 768, 119_547
 
 
-def model_and_corpus(folder: Path, sentences: int) -> dict:
+def model_and_corpus(folder: Path, sentences: int, languages: int, encoder_layers: int) -> dict:
     """Lengths are spread as mBERT's are in FLORES: 49 tokens on average."""
     import transformers
     from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES
 
-    transformers.BertModel(transformers.BertConfig(vocab_size=_VOCABULARY)).save_pretrained(
-        folder / "model"
-    )
+    transformers.BertModel(
+        transformers.BertConfig(vocab_size=_VOCABULARY, num_hidden_layers=encoder_layers)
+    ).save_pretrained(folder / "model")
     workload.write_word_tokenizer(folder / "model", _VOCABULARY)
-    rng, langs = np.random.default_rng(0), FAIRSEQ_LANGUAGE_CODES["m2m100"][:_LANGUAGES]
+    rng, langs = np.random.default_rng(0), FAIRSEQ_LANGUAGE_CODES["m2m100"][:languages]
     langs = [lang if lang != "ns" else "nso" for lang in langs]
     (folder / "corpus").mkdir()
     for lang in langs:

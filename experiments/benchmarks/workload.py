@@ -10,8 +10,15 @@ import numpy as np
 # Width, MLP width, layers, heads, key-value heads, vocabulary.
 SHAPES = {
     "llama-2-7b": (4096, 11008, 32, 32, 32, 32000),
+    "llama-2-13b": (5120, 13824, 40, 40, 40, 32000),
+    "llama-2-70b": (8192, 28672, 80, 64, 8, 32000),
     "llama-3-8b": (4096, 14336, 32, 32, 8, 128256),
     "tiny": (128, 256, 4, 4, 2, 1000),
+}
+T5_SHAPES = {
+    "small": {},
+    "base": {"d_model": 768, "d_ff": 2048, "num_layers": 12, "num_heads": 12},
+    "tiny": {"d_model": 32, "d_ff": 64, "num_layers": 1, "num_heads": 2},
 }
 MAX_NEW_TOKENS = 128
 REPETITION_PENALTY = 1.1
@@ -70,25 +77,21 @@ def synthetic(folder: Path, shape: str, count: int) -> dict:
     }
 
 
+def llama_config(shape: str) -> dict:
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
+    sizes = zip([*names.split(), "num_key_value_heads", "vocab_size"], SHAPES[shape], strict=True)
+    return {"model_type": "llama", "max_position_embeddings": 4096, **dict(sizes)}
+
+
 def _write_random_checkpoint(folder: Path, shape: str) -> None:
     import torch
     import transformers
 
-    width, mlp_width, layers, heads, kv_heads, vocabulary = SHAPES[shape]
-    config = transformers.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=mlp_width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
-        max_position_embeddings=4096,
-        eos_token_id=None,
-    )
+    config = transformers.AutoConfig.for_model(**llama_config(shape), eos_token_id=None)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
-    write_word_tokenizer(folder, vocabulary)
+    write_word_tokenizer(folder, config.vocab_size)
 
 
 def write_word_tokenizer(folder: Path, vocabulary: int) -> None:

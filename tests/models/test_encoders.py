@@ -10,6 +10,7 @@ import tokenizers
 import torch
 
 import langdims_jax as ld
+from langdims_jax.models import attention
 from langdims_jax.models.sentences import Sentences
 from langdims_jax.runtime import embedding
 from langdims_jax.runtime.packing import PADDING, pack_rows
@@ -69,6 +70,13 @@ def test_a_vector_is_the_same_in_any_batch_and_on_several_devices(folders, monke
     monkeypatch.setattr(embedding, "BATCH", 5)
     split = load(folders["bert"], devices=min(2, jax.device_count()))
     assert abs(ld.embed(split, TEXTS[::-1])[:, ::-1] - expected).max() < 1e-5
+
+
+def test_fused_attention_gives_the_same_vectors(folders, monkeypatch):
+    expected = ld.embed(load(folders["bert"]), TEXTS)
+    kernel = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    monkeypatch.setattr(attention, "fused_kernel", lambda dtype: kernel)
+    assert relative_error(ld.embed(load(folders["bert"], dtype="bfloat16"), TEXTS), expected) < 0.03
 
 
 def test_a_decoder_is_pooled_without_its_bos(tiny, oracle):

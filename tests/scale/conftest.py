@@ -1,8 +1,15 @@
+import jax
 import pytest
 
 from langdims_jax.cli.main import run
 from tests.helpers import ENGLISH
 from tests.scale.jobs import Jobs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def four_devices():
+    if jax.device_count() != 4:
+        pytest.skip("needs four devices")
 
 
 @pytest.fixture(scope="session")

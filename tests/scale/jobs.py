@@ -39,7 +39,7 @@ class Jobs(NamedTuple):
             "embed": [*vectors, "--langs=eng,fra,deu,hin,tur"],
             "typology": [
                 *vectors,
-                *(f"--wals={self.wals}", "--draws=2", "--variance=0.8", "--tsne_features="),
+                *(f"--wals={self.wals}", "--draws=5", "--variance=0.8", "--tsne_features="),
             ],
             "finetune": [
                 f"--model={self.t5}",
