@@ -47,7 +47,12 @@ def evaluate(folder: Path, lang: str, template: str) -> list[str]:
     task, steering, chosen = {"model": FLAGS.model, "template": template}, {}, "unsteered"
     if FLAGS.steer:
         steering = {"control": folder / "control.safetensors"}
-        search = {"corpus": FLAGS.corpus, "langs": lang, "setting": FLAGS.setting}
+        search = {
+            "corpus": FLAGS.corpus,
+            "langs": lang,
+            "setting": FLAGS.setting,
+            "method": "paper",
+        }
         (found,) = langdims("find", **task, **search, out=steering["control"])["languages"].values()
         chosen = f"{found['layer']}, {found['alpha']}" + (
             "" if found["works"] else " (not working)"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from langdims_jax.finetune.training import Materials as Materials
     from langdims_jax.finetune.training import Training as Training
     from langdims_jax.finetune.translation import translate as translate
+    from langdims_jax.metrics.answers import score_answers as score_answers
     from langdims_jax.metrics.scores import Scores as Scores
     from langdims_jax.metrics.scores import score as score
     from langdims_jax.report.finetune import write_finetune_report as write_finetune_report
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from langdims_jax.steering.control import load_control as load_control
     from langdims_jax.steering.edits import Steering as Steering
     from langdims_jax.steering.edits import overwrite as overwrite
+    from langdims_jax.steering.export import export_control as export_control
     from langdims_jax.steering.find import find_control as find_control
     from langdims_jax.steering.generation import generate as generate
     from langdims_jax.steering.generation import stream as stream
@@ -84,6 +86,7 @@ _MODULES = {
     "connect_hosts": "runtime.hosts",
     "embed": "runtime.embedding",
     "embed_corpus": "typology.vectors",
+    "export_control": "steering.export",
     "fill_template": "steering.templates",
     "find_control": "steering.find",
     "finetune_model": "finetune.run",
@@ -101,6 +104,7 @@ _MODULES = {
     "read_wals": "typology.wals",
     "save_lens": "report.lens",
     "score": "metrics.scores",
+    "score_answers": "metrics.answers",
     "shared_output": "runtime.hosts",
     "stream": "steering.generation",
     "study_typology": "typology.study",

@@ -3,7 +3,7 @@
 from absl import flags
 
 from langdims_jax.cli import options, recipe_flags
-from langdims_jax.steering.recipe import METHODS, SETTINGS, Recipe
+from langdims_jax.steering.recipe import AUTO, METHODS, SETTINGS, TASKS, Recipe
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -11,7 +11,20 @@ def define_flags(values: flags.FlagValues) -> None:
     recipe_flags.define_flags(values, Recipe.template)
     define, text, integer = options.definer(values), flags.DEFINE_string, flags.DEFINE_integer
     define(text, "out", None, "The control file to write (safetensors).")
-    define(flags.DEFINE_enum, "method", Recipe.method, list(METHODS), "How the control is found.")
+    define(
+        flags.DEFINE_enum,
+        "method",
+        Recipe.method,
+        [AUTO, *METHODS],
+        "auto chooses on held-out text.",
+    )
+    define(
+        flags.DEFINE_enum,
+        "task",
+        Recipe.task,
+        TASKS,
+        "For chat, --corpus holds prompts, or is left out.",
+    )
     define(flags.DEFINE_enum, "setting", None, SETTINGS, "Default: parallel if there is English.")
     define(integer, "k", None, "How many dimensions (default: a tenth of the width) or neurons.")
     define(integer, "layer", None, "Edit after this block, counted from 1. Default: tuned.")
@@ -22,17 +35,24 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> options.Result:
+    if values.task == "chat":
+        values.corpus = values.corpus or "questions"
     options.require(values, "model", "corpus", "langs", "out")
     recipe, out = recipe_flags.recipe_from(values), options.as_path(values.out)
 
     from langdims_jax.steering.find import Search
-    from langdims_jax.steering.sentences import language_codes, open_corpus
+    from langdims_jax.steering.sentences import language_codes, open_for_search
 
     langs = language_codes(values.langs)
-    corpus = open_corpus(values.corpus, langs, recipe, [recipe.method], values.split)
+    corpus = open_for_search(values.corpus, langs, recipe, values.split)
     control = Search(options.open_model(values), corpus, langs, recipe).run_to_file(out)
+    method = control.record["settings"]["method"]
     languages = {
         code: {
+            "method": (language.tuning or {}).get("method", method),
+            "layers": sorted({layer for _, layer in language.by_place})
+            if language.layer is None
+            else [language.layer],
             "layer": language.layer,
             "alpha": language.alpha,
             "k": language.size,
@@ -44,20 +64,27 @@ def run(values: flags.FlagValues) -> options.Result:
     }
     return {
         "out": str(out),
-        "method": recipe.method,
+        "method": method,
         "setting": control.record["settings"]["setting"],
         "languages": languages,
     }
 
 
 def render(result: options.Result) -> str:
-    lines, unit = [], "neurons" if METHODS[result["method"]].on_neurons else "dimensions"
+    lines = []
     for code, found in result["languages"].items():
-        layer = "" if found["layer"] is None else f", layer {found['layer']}"
-        line = f"{code}: {found['k']} {unit}{layer}, alpha {found['alpha']:g}"
+        unit = "neurons" if METHODS[found["method"]].on_neurons else "dimensions"
+        layers = ", ".join(map(str, found["layers"]))
+        place = f" at layer{'s' * (',' in layers)} {layers}" * (0 < len(found["layers"]) <= 8)
+        line = f"{code}: {found['method']}, {found['k']} {unit}{place}, alpha {found['alpha']:g}"
         if tuned := found["tuning"]:
             line += f"; {tuned['usable']:.0f}% of {tuned['sentences']} held-out outputs usable"
             line += f", quality {tuned['quality']:.1f}"
             line += "" if tuned["works"] else ". NO SETTING WORKS"
+            if rivals := [
+                x for x in tuned["trials"] if x.get("method", found["method"]) != found["method"]
+            ]:
+                best = max(rivals, key=lambda trial: (trial["sentences"], trial["quality"]))
+                line += f" ({best['method']}: {best['quality']:.1f} on {best['sentences']})"
         lines.append(line)
     return "\n".join([*lines, f"The control is in {result['out']}."])

@@ -7,6 +7,7 @@ from absl import flags
 
 from langdims_jax.cli import options
 from langdims_jax.errors import InputError
+from langdims_jax.steering.recipe import TASKS
 
 _LABELS = {
     "acc": "ACC",
@@ -14,6 +15,10 @@ _LABELS = {
     "acc_x_bleu": "A×B",
     "corpus_bleu": "corpus BLEU",
     "chrf": "chrF",
+    "pass_rate": "pass rate",
+    "passed": "passed %",
+    "skipped": "skipped %",
+    "on_topic": "on topic %",
     "empty": "empty %",
     "looping": "looping %",
     "copied": "copied %",
@@ -25,6 +30,7 @@ def define_flags(values: flags.FlagValues) -> None:
     define, text = options.definer(values), flags.DEFINE_string
     define(text, "generations", None, "JSON Lines from `langdims generate`, or another table.")
     define(text, "lang", None, "The wanted language, for rows with no `lang` of their own.")
+    define(flags.DEFINE_enum, "task", TASKS[0], TASKS, "For chat, the line-level pass rate.")
     define(text, "output_field", "output", "The field with the model's text.")
     define(text, "reference_field", "reference", "The field with the right translation.")
     define(text, "source_field", "source", "The field to detect copies of; failing that, `prompt`.")
@@ -36,6 +42,7 @@ def run(values: flags.FlagValues) -> options.Result:
 
     from langdims_jax.data.languages import language_code
     from langdims_jax.data.prompts import read_columns, row_language
+    from langdims_jax.metrics.answers import score_answers
     from langdims_jax.metrics.scores import score
     from langdims_jax.runtime.outputs import is_unfinished, versions
 
@@ -57,27 +64,29 @@ def run(values: flags.FlagValues) -> options.Result:
         raise InputError(f"{rows[langs.index(None)].place} has no `lang`; give --lang.")
     if default and (others := sum(lang != default for lang in langs)):
         logging.getLogger(__name__).warning("%d rows are scored in their own `lang`.", others)
-    scores = score(
+    outputs, codes = (
         [row.required_text(values.output_field) for row in rows],
-        [lang for lang in langs if lang],
-        column("reference_field"),
-        column("source_field"),
-        prompts=[row.text("prompt") for row in rows],
-        lid_model=values.lid_model and options.as_path(values.lid_model),
+        list(filter(None, langs)),
     )
-    return {
-        **dataclasses.asdict(scores),
-        "flags": values.flag_values_dict(),
-        "versions": versions(),
-    }
+    prompts, lid_model = [row.text("prompt") for row in rows], values.lid_model
+    lid_model = lid_model and options.as_path(lid_model)
+    if values.task == "chat":
+        asked = [prompt or "" for prompt in prompts]
+        scores = dataclasses.asdict(score_answers(outputs, codes, asked, lid_model=lid_model))
+    else:
+        given = column("reference_field"), column("source_field")
+        scores = dataclasses.asdict(
+            score(outputs, codes, *given, prompts=prompts, lid_model=lid_model)
+        )
+    return {**scores, "flags": values.flag_values_dict(), "versions": versions()}
 
 
 def render(result: options.Result) -> str:
-    known = [key for key in _LABELS if result[key] is not None]
+    known = [key for key in _LABELS if result.get(key) is not None]
     lines = [
         f"{'outputs':<12}{result['n']:>7}",
         *(f"{_LABELS[k]:<12}{result[k]:7.2f}" for k in known),
     ]
-    if result["bleu"] is None:
+    if result.get("bleu", 0) is None:
         lines.append("BLEU and chrF need references; name them with --reference_field.")
     return "\n".join(lines)

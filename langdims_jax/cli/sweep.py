@@ -91,7 +91,8 @@ def run(values: flags.FlagValues) -> options.Result:
     from langdims_jax.steering.sweeps.run import sweep
 
     codes = language_codes(values.langs)
-    corpus = open_corpus(values.corpus, codes, recipe, grid.methods or list(METHODS), values.split)
+    methods = grid.methods or list(METHODS)
+    corpus = open_corpus(values.corpus, codes, recipe, methods, values.split)
     folder = sweep(
         options.open_model(values),
         corpus,

@@ -12,7 +12,7 @@ from langdims_jax.data.text import read_lines
 from langdims_jax.errors import InputError
 from langdims_jax.storage import cache_folder
 
-SAMPLE = Path(__file__).parent / "sample"
+SAMPLE, QUESTIONS = Path(__file__).parent / "sample", Path(__file__).parent / "questions"
 CORPORA = ("sample", "flores101", "flores200")
 _ALT = "https://www2.nict.go.jp/astrec-att/member/mutiyama/ALT"
 COMPANIONS = {"alt": [f"{_ALT}/URL-train.txt"]}  # files that a release keeps outside its archive

@@ -38,12 +38,12 @@ class LanguageIdentifier:
                 return label
         raise InputError(f"fastText cannot identify {language_name(code)} ({code}).")
 
-    def is_in(self, text: str, code: str) -> bool:
+    def is_in(self, text: str, code: str, threshold: float = THRESHOLD) -> bool:
         """The paper's test: the likeliest language is `code`, with probability above one half."""
         if not text.strip():
             return False
         (label,), (probability,) = self._model.predict(text.strip().replace("\n", " "))
-        return label == _PREFIX + self.label(code) and probability > THRESHOLD
+        return label == _PREFIX + self.label(code) and probability > threshold
 
 
 load_identifier = functools.cache(LanguageIdentifier)

@@ -120,15 +120,8 @@ def score(
         prompts: without sources, copies of these are detected.
         lid_model: a fastText model such as lid.176.bin, in place of the bundled lid.176.ftz.
     """
+    codes = language_of_each(outputs, lang, references=references, sources=sources, prompts=prompts)
     n = len(outputs)
-    codes = [language_code(name) for name in ([lang] * n if isinstance(lang, str) else lang)]
-    if not n:
-        raise InputError("There are no outputs to score.")
-    columns = {"languages": codes, "references": references, "sources": sources, "prompts": prompts}
-    for name, column in columns.items():
-        if column is not None and len(column) != n:
-            raise InputError(f"There are {n} outputs but {len(column)} {name}.")
-
     absent = [None] * n
     rest = references or absent, sources or absent, prompts or absent, [lid_model] * n
     judgements = list(map(judge, outputs, codes, *rest))
@@ -137,6 +130,20 @@ def score(
         return dataclasses.replace(scores, bleu=None, acc_x_bleu=None, corpus_bleu=None, chrf=None)
     scored = [code for code, each in zip(codes, judgements, strict=True) if each.success]
     return dataclasses.replace(scores, signatures=signatures(scored))
+
+
+def language_of_each(
+    outputs: Sequence[str], lang: str | Sequence[str], **columns: Sequence[str | None] | None
+) -> list[str]:
+    """Also checks that each of `columns` has an entry for every output."""
+    n = len(outputs)
+    codes = [language_code(name) for name in ([lang] * n if isinstance(lang, str) else lang)]
+    if not n:
+        raise InputError("There are no outputs to score.")
+    for name, column in {"languages": codes, **columns}.items():
+        if column is not None and len(column) != n:
+            raise InputError(f"There are {n} outputs but {len(column)} {name}.")
+    return codes
 
 
 def signatures(codes: Sequence[str]) -> tuple[str, ...]:

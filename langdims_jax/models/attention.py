@@ -70,19 +70,6 @@ def _gather(stored: Array, slots: Int[Array, "tiles keys"]) -> Gathered:
     return bits.view(jnp.bfloat16) if stored.dtype == jnp.uint16 else bits
 
 
-def attend(
-    queries: Float[Array, "tokens heads head_dim"],
-    new: KeyValues,
-    pool: KeyValues,
-    layout: Layout,
-    window: Window,
-    cap: float | None,
-) -> tuple[Float[Array, "tokens heads*head_dim"], KeyValues]:
-    """Stores the step's keys and values, then lets each token attend to its sequence so far."""
-    pool = store(pool, layout.slots, new)
-    return recall(queries, pool, layout, window, cap=cap), pool
-
-
 def store(pool: KeyValues, slots: Int[Array, " tokens"], new: KeyValues) -> KeyValues:
     return jax.tree.map(lambda stored, x: _store(stored, slots, x), pool, new)
 
@@ -140,10 +127,11 @@ def attend_densely(
     bias: Float[Array, "#rows #heads #queries keys"],
     drop: Dropout | None = None,
     scale: float = 1.0,
+    cap: float | None = None,
 ) -> Float[Array, "rows*queries heads*head_dim"]:
     """On a CPU this takes half the time of the library's version, which keeps the heads inside."""
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, *seen))
-    scores = contract("rhqd,rhkd->rhqk", queries, keys) * scale + bias
+    scores = soft_cap(contract("rhqd,rhkd->rhqk", queries, keys) * scale, cap) + bias
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     attended = contract("rhqk,rhkd->rhqd", drop(weights) if drop else weights, values)
     attended = (attended / weights.sum(-1, keepdims=True)).swapaxes(1, 2)

@@ -1,6 +1,7 @@
 """One decoder for Llama, Mistral, Qwen, Cohere and Gemma. Layers name their checkpoint tensors."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from langdims_jax.models.attention import KeyValues, Layout, Window, attend
+from langdims_jax.models.attention import KeyValues, Window
 from langdims_jax.models.config import DecoderConfig
 from langdims_jax.models.layers import (
     Linear,
@@ -20,10 +21,12 @@ from langdims_jax.models.layers import (
     rotation,
     soft_cap,
 )
-from langdims_jax.models.sites import Hidden, Site, Tap
+from langdims_jax.models.sites import Hidden, Site, Tap, Units
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+Attend = Callable[[Float[Array, "tokens heads head_dim"], KeyValues], Units]
+"""Lets queries attend to their sequences so far, given their own tokens' keys and values."""
 
 
 class Reach(NamedTuple):
@@ -66,21 +69,15 @@ class Attention(nnx.Module):
             self.query_norm = _norm(f"{name}.q_norm", config, config.head_dim)
             self.key_norm = _norm(f"{name}.k_norm", config, config.head_dim)
 
-    def __call__(
-        self, x: Hidden, pool: KeyValues, layout: Layout, reach: Reach, tap: Tap
-    ) -> tuple[Hidden, KeyValues]:
+    def __call__(self, x: Hidden, attend: Attend, angles: Rotation, tap: Tap) -> Hidden:
         config = self.config
         projected = map(tap, (Site.QUERY, Site.KEY, Site.VALUE), self.qkv(x))
         queries, keys, values = (y.reshape(len(x), -1, config.head_dim) for y in projected)
         if config.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = (
-            rotate(y, reach.rotation, config.interleaved_rope) for y in (queries, keys)
-        )
+        queries, keys = (rotate(y, angles, config.interleaved_rope) for y in (queries, keys))
         new = KeyValues(*(jnp.repeat(y, self.repeats, axis=1) for y in (keys, values)))
-        queries *= config.query_scale
-        attended, pool = attend(queries, new, pool, layout, reach.window, config.attention_cap)
-        return tap(Site.ATTENTION_OUT, self.out(attended)[0]), pool
+        return tap(Site.ATTENTION_OUT, self.out(attend(queries * config.query_scale, new))[0])
 
 
 class GatedMlp(nnx.Module):
@@ -110,18 +107,16 @@ class Block(nnx.Module):
         self.mlp_out_norm = after if config.gemma_block else None
         self.mlp = GatedMlp(f"{name}.mlp", config, shards)
 
-    def __call__(
-        self, hidden: Hidden, pool: KeyValues, layout: Layout, reach: Reach, tap: Tap
-    ) -> tuple[Hidden, KeyValues]:
+    def __call__(self, hidden: Hidden, attend: Attend, angles: Rotation, tap: Tap) -> Hidden:
         normed = self.attention_norm(hidden)
-        attended, pool = self.attention(normed, pool, layout, reach, tap)
+        attended = self.attention(normed, attend, angles, tap)
         hidden += self.attention_out_norm(attended) if self.attention_out_norm else attended
         if self.mlp_norm is not None:
             hidden = tap(Site.PRE_MLP, hidden)
             normed = self.mlp_norm(hidden)
         mixed = self.mlp(normed, tap)
         hidden += self.mlp_out_norm(mixed) if self.mlp_out_norm else mixed
-        return tap(Site.RESIDUAL, hidden), pool
+        return tap(Site.RESIDUAL, hidden)
 
 
 class Vocabulary(nnx.Module):

@@ -85,7 +85,7 @@ def require_same(what: str, describe: Callable[[], Any]) -> None:
 
 def in_rounds(take: Callable[[], Iterable[Any]]) -> Iterator[Any]:
     """What all processes `take`, round by round, until none has more. A refusal reaches all."""
-    kinds = {kind.__name__: kind for kind in (InputError, *InputError.__subclasses__())}
+    kinds = {kind.__name__: kind for kind in InputError.__subclasses__()}
     while True:
         try:
             own: dict[str, Any] = {"items": list(take())}
@@ -93,7 +93,7 @@ def in_rounds(take: Callable[[], Iterable[Any]]) -> Iterator[Any]:
             own = {"kind": type(error).__name__, "message": str(error)}
         everyone = gather(own)
         if failed := [each for each in everyone if "message" in each]:
-            raise kinds[failed[0]["kind"]](failed[0]["message"])
+            raise kinds.get(failed[0]["kind"], InputError)(failed[0]["message"])
         if not (items := list(itertools.chain(*(each["items"] for each in everyone)))):
             return
         yield from items

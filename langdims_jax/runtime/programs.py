@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt32
 
 from langdims_jax.errors import InputError
-from langdims_jax.models.attention import KeyValues, storage_type
+from langdims_jax.models.attention import KeyValues, Window, recall, storage_type, store
 from langdims_jax.models.decoder import Block, Decoder, Vocabulary, reach_of, rotations
 from langdims_jax.models.layers import Rotation
 from langdims_jax.models.sites import Hidden, Intervention, Site, Units
@@ -211,6 +211,7 @@ def _stage(
     sites: tuple[Site, ...],
 ) -> tuple[Hidden, list[KeyValues], States]:
     seen: States = {}
+    config = blocks[0].attention.config
 
     def tap(offset: int, site: Site, x: Units) -> Units:
         if edit is not None:
@@ -219,10 +220,17 @@ def _stage(
             seen[site, offset] = x
         return x
 
+    def attend(offset: int, window: Window, queries: Array, new: KeyValues) -> Units:
+        pools[offset] = store(pools[offset], step.layout.slots, new)
+        return recall(queries, pools[offset], step.layout, window, cap=config.attention_cap)
+
     for offset, block in enumerate(blocks):
-        reach = reach_of(block.attention.config, layers_below + 1 + offset, angles)
-        hidden, pools[offset] = block(
-            hidden, pools[offset], step.layout, reach, functools.partial(tap, offset)
+        turned, window = reach_of(config, layers_below + 1 + offset, angles)
+        hidden = block(
+            hidden,
+            functools.partial(attend, offset, window),
+            turned,
+            functools.partial(tap, offset),
         )
     return hidden, pools, seen
 

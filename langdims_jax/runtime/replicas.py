@@ -10,7 +10,9 @@ import jax
 from langdims_jax.runtime import hosts
 from langdims_jax.runtime.model import Model
 
-Copy, Share, Item = TypeVar("Copy", bound=Model), TypeVar("Share"), TypeVar("Item")
+Copy = TypeVar("Copy", bound=Model)
+Share = TypeVar("Share")
+Item = TypeVar("Item")
 _FEWEST_ROWS = 16  # a step on fewer is no faster, so they are not worth loading another copy
 _ROUND = 128  # results that a copy makes between two exchanges among hosts
 

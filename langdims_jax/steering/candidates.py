@@ -79,6 +79,8 @@ class Candidates:
             return places
         if listed:
             return [place._replace(alpha=alpha) for place in places for alpha in listed]
+        if contest.method == "distilled":  # fitted at 1, so it needs only a small step either way
+            strengths = [math.sqrt(strength) for strength in strengths]
         likeliest = [_likeliest_alpha(place, evidence) for place in places]
         cells = (
             place._replace(alpha=float(f"{strength * alpha:.3g}"))

@@ -21,14 +21,24 @@ _DECODING = Decoding(max_new_tokens=32, stop="\n", repetition_penalty=1.1)
 
 
 def demonstrate(
-    model: LanguageModel, langs: Sequence[str], recipe: Recipe
+    model: LanguageModel, langs: Sequence[str], recipe: Recipe, compare: bool = False
 ) -> tuple[Control, dict[str, dict[str, str]]]:
-    """The control, and for each source its output unsteered and in each language."""
-    control = find_control(model, SAMPLE, langs, recipe)
-    cells = [(source, code) for source in SOURCES for code in (None, *control.languages)]
-    prompts = [fill_template(recipe.template, source) for source, _ in cells]
-    outputs = generate(model, prompts, control, [code for _, code in cells], _DECODING)
+    """The control, and for each source its output unsteered and in each language. With `compare`,
+    a distilled control's output follows each."""
+    controls = {"": (control := find_control(model, SAMPLE, langs, recipe))}
+    if compare:
+        distilling = Recipe("distilled", alpha=1, sentences=recipe.sentences)
+        controls[", distilled"] = find_control(model, SAMPLE, langs, distilling)
+    found: dict[tuple[str, str | None], dict[str, str]] = {}
+    for label, each in controls.items():
+        codes = [*control.languages] if label else [None, *control.languages]
+        cells = [(source, code) for source in SOURCES for code in codes]
+        prompts = [fill_template(recipe.template, source) for source, _ in cells]
+        outputs = generate(model, prompts, each, [code for _, code in cells], _DECODING)
+        for (source, code), output in zip(cells, outputs, strict=True):
+            name = language_name(code) + label if code else "unsteered"
+            found.setdefault((source, code), {})[name] = output.strip()
     table: dict[str, dict[str, str]] = {source: {} for source in SOURCES}
-    for (source, code), output in zip(cells, outputs, strict=True):
-        table[source][language_name(code) if code else "unsteered"] = output.strip()
+    for (source, _), named in found.items():
+        table[source] |= named
     return control, table

@@ -16,7 +16,9 @@ from langdims_jax.runtime import hosts
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import digest
 from langdims_jax.steering.dimensions import massive_dimensions
+from langdims_jax.steering.distilling import Distiller
 from langdims_jax.steering.grid import Cell
+from langdims_jax.steering.lessons import Lesson, gather_lessons, prompts_of
 from langdims_jax.steering.neurons import PerNeuron, measure_neurons
 from langdims_jax.steering.recipe import METHODS, Recipe
 from langdims_jax.steering.sentences import KOJIMA_LANGUAGES, Sentences, Tokens
@@ -62,12 +64,20 @@ class Evidence:
         self._codes, self._ranks, self._folder = codes, "kojima" in methods, folder
         self._statistics = functools.cache(self._measure_statistics)
         self._neurons = functools.cache(self._measure_neurons)
+        self._lessons = functools.cache(self._gather_lessons)
+        self.distilled = functools.cache(self._distil)
 
     def draw(self, cell: Cell) -> dict[str, Tokens]:
         """The sentences that a cell's method reads, the target's first. It loads no weights."""
         if cell.seed is None or cell.sentences is None:
             return {}
         sentences, code, source = self.sentences, cell.lang, self.sentences.source
+        if cell.method == "distilled":
+            examples = sentences.lessons(code, cell.seed, cell.sentences)
+            plain, named = (
+                prompts_of(self.model, self.recipe, code, examples, x) for x in (False, True)
+            )
+            return {code: tuple(map(tuple, named)), "student": tuple(map(tuple, plain))}
         if METHODS[cell.method].on_neurons:
             if not (others := self._contrast(code)):
                 raise InputError(
@@ -131,6 +141,23 @@ class Evidence:
         samples = {code: self.sentences.alone(code, seed, count) for code in codes}
         inputs = samples, contrasts if self._ranks else {}, self.recipe.pools_first_token("lape")
         return self._kept("neurons", inputs, lambda: measure_neurons(self.model, *inputs))
+
+    @functools.cached_property
+    def _distiller(self) -> Distiller:
+        return Distiller(self.model)
+
+    def _gather_lessons(self, count: int, seed: int) -> dict[str, list[Lesson]]:
+        examples = {code: self.sentences.lessons(code, seed, count) for code in self._codes}
+        return gather_lessons(self.model, self.recipe, examples)
+
+    def _distil(self, pattern: Cell) -> Arrays:
+        def compute() -> Arrays:
+            assert pattern.k and pattern.seed is not None
+            lessons = self._lessons(pattern.sentences, pattern.seed)[pattern.lang]
+            logger.info("Distilling %s from %d answers", language_name(pattern.lang), len(lessons))
+            return self._distiller.fit(lessons, pattern.k, pattern.seed)
+
+        return self._kept("distilled", [pattern, self.draw(pattern)], compute)
 
     def _kept(self, kind: str, inputs: Any, compute: Callable[[], Arrays]) -> Arrays:
         """Every host measures, and all use the first one's figures, which may differ by a bit."""

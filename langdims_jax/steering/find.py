@@ -9,7 +9,6 @@ from typing import Any
 from langdims_jax.data.languages import language_code, language_name
 from langdims_jax.errors import InputError
 from langdims_jax.metrics.identification import load_identifier
-from langdims_jax.runtime.decoding import PAPER_DECODING
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import (
     digest,
@@ -24,11 +23,12 @@ from langdims_jax.steering.control import Control, LanguageControl, load_control
 from langdims_jax.steering.evidence import Evidence
 from langdims_jax.steering.grid import Cell, Grid
 from langdims_jax.steering.methods import derive
-from langdims_jax.steering.recipe import METHODS, Recipe
-from langdims_jax.steering.sentences import CorpusLike, Sentences, language_codes, open_corpus
+from langdims_jax.steering.recipe import AUTO, METHODS, Recipe
+from langdims_jax.steering.sentences import CorpusLike, Sentences, language_codes, open_for_search
 from langdims_jax.steering.trials import Runner
 
-_ALPHAS_FOR_ONE_LAYER, _SETTINGS_TRIED = 7, 15
+_ALPHAS_FOR_ONE_LAYER, _SETTINGS_TRIED, _DISTILLED_ALPHAS = 7, 15, 3
+_FIRST_LOOK = 5  # settings of the paper's method that compete with a distilled control
 logger = logging.getLogger(__name__)
 
 
@@ -39,19 +39,23 @@ class Search:
         self, model: LanguageModel, corpus: CorpusLike, langs: str | Sequence[str], recipe: Recipe
     ) -> None:
         self._model, self.codes = model, language_codes(langs)
-        self._corpus = open_corpus(corpus, self.codes, recipe, [recipe.method])
+        self._corpus = open_for_search(corpus, self.codes, recipe)
+        self._methods = self._possible(recipe)
         self.recipe = recipe = self._complete(recipe)
-        self._candidates = Candidates(model.config, _as_grid(recipe), recipe, self.codes)
-        self._contests = {contest.lang: contest for contest in self._candidates.contests}
+        self._candidates = {
+            method: Candidates(model.config, _as_grid(recipe, method), recipe, self.codes)
+            for method in self._methods
+        }
 
         aligned = recipe.setting == "parallel"
         sentences = Sentences(model, self._corpus, recipe, aligned, recipe.needs_tuning)
-        self._evidence = Evidence(model, sentences, recipe, self.codes, [recipe.method])
-        self._runner = Runner(self._evidence, PAPER_DECODING)
+        self._evidence = Evidence(model, sentences, recipe, self.codes, self._methods)
+        self._runner = Runner(self._evidence, recipe.decoding)
+        draws = {code: self._draw(self._contest(self._methods[-1], code)) for code in self.codes}
         self.settings = {
             **dataclasses.asdict(recipe),
             "langs": self.codes,
-            "corpus": digest({code: self._draw(self._contests[code]) for code in self.codes}),
+            "corpus": digest(draws),
             "model": model.checkpoint.fingerprint,
             "dtype": model.dtype.name,
         }
@@ -66,7 +70,7 @@ class Search:
             recipe.site,
             recipe.positions,
             record,
-            recipe.edits_first_token(recipe.method),
+            recipe.edits_first_token(self._methods[0]),
         )
         for code in self.codes:
             if code not in control.languages:
@@ -86,24 +90,49 @@ class Search:
                 control.save(path)
             return load_control(path)
 
+    def _possible(self, recipe: Recipe) -> list[str]:
+        """The paper's method needs sentences in the targets, and distilling needs sources."""
+        if len(methods := recipe.methods) == 1:
+            return methods
+        if not (missing := [code for code in self.codes if not self._corpus.has(code)]):
+            return methods
+        names = ", ".join(map(language_name, missing))
+        if not self._corpus.has(source := language_code(recipe.source_lang)):
+            raise InputError(f"The corpus has no {names}, and no {language_name(source)} either.")
+        logger.info("The corpus has no %s, so controls are distilled from the model alone.", names)
+        return ["distilled"]
+
     def _complete(self, recipe: Recipe) -> Recipe:
-        config, method = self._model.config, METHODS[recipe.method]
-        source = language_code(recipe.source_lang)
-        setting = recipe.setting or ("parallel" if self._corpus.has(source) else "monolingual")
-        if setting == "parallel" and not self._corpus.has(source):
-            raise InputError(f"The parallel setting needs {language_name(source)} in the corpus.")
+        config, name, corpus = self._model.config, self._methods[-1], self._corpus
+        method, source = METHODS[name], language_code(recipe.source_lang)
+        is_parallel = recipe.task != "chat" and all(map(corpus.has, [source, *self.codes]))
+        setting = recipe.setting or ("parallel" if is_parallel else "monolingual")
+        if setting == "parallel" and (
+            missing := [x for x in (source, *self.codes) if not corpus.has(x)]
+        ):
+            raise InputError(
+                f"The parallel setting needs {language_name(missing[0])} in the corpus."
+            )
         if setting == "parallel" and recipe.anchor is not None:
             raise InputError("An anchor belongs to the monolingual setting; ask for that setting.")
         filled: dict[str, Any] = {"setting": setting, "source_lang": source}
+        filled["method"] = AUTO if self._methods[1:] else name
         if recipe.k is None and not method.on_neurons:
             filled["k"] = default_k(config)
         if recipe.anchor is None and setting == "monolingual":
             filled["anchor"] = default_anchor(config)
+        if "distilled" in self._methods and setting == "monolingual" and corpus.has(source):
+            count = len(set(corpus[source]))
+            spare = max(count - recipe.sentences, count // 4, 1)
+            filled["tuning_sentences"] = min(recipe.tuning_sentences, spare)
         for axis in {"layer", "alpha", "k", "anchor"}.difference(method.axes):
             if getattr(recipe, axis) is not None:
-                logger.warning("The method %s has no %s; it is not used.", recipe.method, axis)
+                logger.warning("The method %s has no %s; it is not used.", name, axis)
             filled[axis] = None
         return dataclasses.replace(recipe, **filled)
+
+    def _contest(self, method: str, code: str) -> Cell:
+        return next(each for each in self._candidates[method].contests if each.lang == code)
 
     def _draw(self, contest: Cell) -> list[Any]:
         """Checks a language's sentences, and returns them: measured ones, then held-out ones."""
@@ -122,18 +151,22 @@ class Search:
         ]
 
     def _find(self, code: str) -> LanguageControl:
-        cells = self._candidates.cells(self._contests[code], self._evidence)
+        cells, *rivals = (
+            self._candidates[method].cells(self._contest(method, code), self._evidence)
+            for method in self._methods
+        )
         if not self.recipe.needs_tuning:
             return derive(self._evidence, cells[0])
 
         held = self._evidence.sentences.held_out(code, self.recipe.seed)
-        # Only its reference's length limits an output.
-        decoding = dataclasses.replace(PAPER_DECODING, max_new_tokens=self._model.config.context)
-        best, result = tuning.tune(
-            Runner(self._evidence, decoding),
-            cells,
-            tuning.with_references(self._runner, code, held),
-        )
+        examples, runner = tuning.with_references(self._runner, code, held), self._runner
+        if self.recipe.task != "chat":  # only its reference's length limits a translation
+            unlimited = {"max_new_tokens": self._model.config.context}
+            runner = Runner(self._evidence, dataclasses.replace(runner.decoding, **unlimited))
+        first_look = [cell for rival in rivals for cell in rival[:_FIRST_LOOK]]
+        best, result = tuning.tune(runner, cells + first_look, examples)
+        if rivals and (best in first_look or not result["works"]):
+            best, result = tuning.tune(runner, cells[:1] + rivals[0], examples)
         result["references"] = "model" if held[0].reference is None else "corpus"
         if not result["works"]:
             logger.warning(
@@ -146,14 +179,15 @@ class Search:
         return dataclasses.replace(derive(self._evidence, best), tuning=result)
 
 
-def _as_grid(recipe: Recipe) -> Grid:
-    prefix = "neuron_" if METHODS[recipe.method].on_neurons else ""
+def _as_grid(recipe: Recipe, method: str) -> Grid:
+    budget = _SETTINGS_TRIED if recipe.layer is None else _ALPHAS_FOR_ONE_LAYER
+    prefix = "neuron_" if METHODS[method].on_neurons else ""
     axes = {f"{prefix}ks": "k", f"{prefix}alphas": "alpha", "layers": "layer", "anchors": "anchor"}
     return Grid(
-        methods=[recipe.method],
+        methods=[method],
         settings=[recipe.setting or ""],
         select=recipe.needs_tuning,
-        budget=_SETTINGS_TRIED if recipe.layer is None else _ALPHAS_FOR_ONE_LAYER,
+        budget=_DISTILLED_ALPHAS if method == "distilled" else budget,
         **{axis: getattr(recipe, name) for axis, name in axes.items()},
     )
 
@@ -168,7 +202,9 @@ def find_control(
 
     Args:
         corpus: a folder, a table, "sample", "flores200", or a mapping from language to sentences.
-        recipe: the method and its choices. Layer and alpha are tuned unless it gives them.
+            For the chat task it holds prompts, or is "questions".
+        recipe: the method and its choices. By default the best method is chosen.
+            Layer and alpha are tuned unless it gives them.
     """
     *_, control = Search(model, corpus, langs, recipe or Recipe()).run()
     return control

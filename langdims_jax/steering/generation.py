@@ -82,11 +82,11 @@ def settings_for(
     for code in {language_code(steering.lang) for steering in steerings if steering}:
         if control and control[code].works is False:
             logger.warning("No setting worked for %s when this was tuned.", language_name(code))
-    resolved = {each: _resolve(each, control) for each in set(steerings) if each and control}
+    resolved = {each: resolve(each, control) for each in set(steerings) if each and control}
     return [resolved[steering] if steering else None for steering in steerings]
 
 
-def _resolve(steering: Steering, control: Control) -> Setting:
+def resolve(steering: Steering, control: Control) -> Setting:
     """The setting, with the control's own choices where none were given."""
     language = control[steering.lang]
     if steering.layer is not None and language.layer is None:

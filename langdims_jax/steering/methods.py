@@ -44,12 +44,22 @@ def _difference_of_means(evidence: Evidence, cell: Cell) -> LanguageControl:
     assert source
     first = int(cell.method == "recover")  # which edits blocks, not the embeddings
     layers, indices = np.indices(target.means.shape, np.int32)[:, first:].reshape(2, -1)
+    operation = "add_keeping_norm" if cell.method == "recover" else "add"
+    return _adding(layers, indices, (target.means - source.means)[layers, indices], operation)
+
+
+def _distilled(evidence: Evidence, cell: Cell) -> LanguageControl:
+    shifts = evidence.distilled(cell.pattern)["shifts"]
+    layers, indices = (x.astype(np.int32) for x in np.nonzero(shifts))
+    return _adding(layers, indices, shifts[layers, indices], "add")
+
+
+def _adding(
+    layers: np.ndarray, indices: np.ndarray, values: np.ndarray, operation: str
+) -> LanguageControl:
+    places = np.stack([np.full_like(layers, Site.RESIDUAL), layers], axis=1)
     return dataclasses.replace(
-        _NOTHING,
-        indices=indices,
-        values=(target.means - source.means)[layers, indices],
-        places=np.stack([np.full_like(layers, Site.RESIDUAL), layers], axis=1),
-        operation="add_keeping_norm" if cell.method == "recover" else "add",
+        _NOTHING, indices=indices, values=values, places=places, operation=operation
     )
 
 
@@ -82,6 +92,7 @@ def _named(evidence: Evidence, cell: Cell) -> LanguageControl:
 _DERIVATIONS: dict[str, Callable[[Evidence, Cell], LanguageControl]] = {
     "none": lambda evidence, cell: _NOTHING,
     "named": _named,
+    "distilled": _distilled,
     **dict.fromkeys(("paper", "random"), _dimensions),
     **dict.fromkeys(("diffmean", "recover"), _difference_of_means),
     **dict.fromkeys(("kojima", "lape", "lape_zero"), _neurons),

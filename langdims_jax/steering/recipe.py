@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
 from langdims_jax.steering.templates import template_text
 
 
@@ -24,11 +25,21 @@ METHODS = {
     "diffmean": Method("DiffMean", ("layer", "alpha")),
     "recover": Method("ReCoVeR", ("alpha",)),
     "paper": Method("Language dimensions", ("setting", "layer", "alpha", "k", "anchor")),
+    "distilled": Method("Distilled shifts", ("alpha", "k")),
 }
+AUTO = "auto"
+TASKS = ("translate", "chat")
+EXPORT_FORMATS = ("pytorch", "gguf")
 SETTINGS = ("parallel", "monolingual")
 POSITIONS = ("both", "prompt", "output")
 SITES = ("residual", "pre_mlp")
 MAX_ALPHA = 1_000_000  # far past any use, and short of overflow
+_CHAT_TEMPLATES = {"template": "{source}", "named_template": "{source}\nAnswer in {language}."}
+_CHAT_DECODING = Decoding(max_new_tokens=48, repetition_penalty=1.1)
+_PAPER_CHOICES = (  # noqa: SIM905
+    "setting k layer alpha anchor positions site final_site barred "
+    "pool_first_token edit_first_token"
+).split()
 
 
 def require_choice(name: str, value: str, choices: Sequence[str]) -> None:
@@ -41,7 +52,8 @@ class Recipe:
     """What is left as None follows from the method, the model and the corpus, or is tuned.
 
     Attributes:
-        method: one of METHODS. "paper" overwrites the top dimensions with the language's mean.
+        method: one of METHODS, or "auto" for the better of "distilled" and "paper" on held-out
+            sentences. With any of the paper's own choices, such as a layer, "auto" is "paper".
         setting: "parallel" compares with the source language, "monolingual" with the anchor layer.
             The default is parallel if the corpus has the source language.
         k: how many dimensions to overwrite, by default a tenth of the width; or how many neurons.
@@ -65,9 +77,10 @@ class Recipe:
         neuron_sentences: how many sentences of each language the neuron methods read.
         contrast_langs: the languages that neurons must tell the target from; by default those of
             en, de, fr, es, zh and ja that the corpus has.
+        task: "translate", or "chat" for answers to questions; the corpus then holds questions.
     """
 
-    method: str = "paper"
+    method: str = AUTO
     setting: str | None = None
     k: int | None = None
     layer: int | None = None
@@ -88,9 +101,16 @@ class Recipe:
     edit_first_token: bool | None = None
     neuron_sentences: int = 500
     contrast_langs: Sequence[str] | None = None
+    task: str = TASKS[0]
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, list(METHODS))
+        require_choice("method", self.method, [AUTO, *METHODS])
+        require_choice("task", self.task, TASKS)
+        if self.task == "chat":
+            object.__setattr__(self, "chat", True)
+            for name, text in _CHAT_TEMPLATES.items():
+                if getattr(self, name) == getattr(Recipe, name):
+                    object.__setattr__(self, name, text)
         require_choice("setting", self.setting or SETTINGS[0], SETTINGS)
         require_choice("positions", self.positions, POSITIONS)
         require_choice("site", self.site, SITES)
@@ -107,8 +127,22 @@ class Recipe:
         template_text(self.named_template)
 
     @property
+    def methods(self) -> list[str]:
+        """Those that compete."""
+        if self.method != AUTO:
+            return [self.method]
+        if any(getattr(self, name) != getattr(Recipe, name) for name in _PAPER_CHOICES):
+            return ["paper"]
+        return ["distilled"] if self.task == "chat" else ["distilled", "paper"]
+
+    @property
+    def decoding(self) -> Decoding:
+        """How outputs are made while a control is found."""
+        return _CHAT_DECODING if self.task == "chat" else PAPER_DECODING
+
+    @property
     def needs_tuning(self) -> bool:
-        axes = METHODS[self.method].axes
+        axes = METHODS[self.methods[0]].axes
         tuned = {"layer", "alpha"}.intersection(axes) or axes
         return any(getattr(self, axis) is None for axis in tuned)
 

@@ -3,14 +3,16 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from langdims_jax.data.corpus import Corpus, read_corpus
-from langdims_jax.data.downloads import SAMPLE
+from langdims_jax.data.downloads import QUESTIONS, SAMPLE
 from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import language_code, language_name
+from langdims_jax.data.prompts import read_prompts
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.recipe import METHODS, Recipe
@@ -34,19 +36,37 @@ def open_corpus(
     recipe: Recipe,
     methods: Sequence[str],
     split: str | None = None,
+    optional: Sequence[str] = (),
 ) -> Corpus:
     """The targets, and what the corpus has of the other languages that the methods can use."""
-    optional = [recipe.source_lang]
+    wanted = [recipe.source_lang, *optional]
     if any(METHODS[method].on_neurons for method in methods):
         codes = [*codes, *map(language_code, recipe.contrast_langs or ())]
-        optional += KOJIMA_LANGUAGES if recipe.contrast_langs is None else ()
+        wanted += KOJIMA_LANGUAGES if recipe.contrast_langs is None else ()
     if isinstance(corpus, Mapping):
         corpus = Corpus({language_code(lang): lines for lang, lines in corpus.items()})
     elif not isinstance(corpus, Corpus):
-        return read_corpus(corpus, codes, optional=optional, split=split)
+        return read_corpus(corpus, codes, optional=wanted, split=split)
     if missing := [code for code in codes if code not in corpus.lines]:
         raise InputError(f"The corpus has no {', '.join(map(language_name, missing))}.")
     return corpus
+
+
+def open_for_search(
+    corpus: CorpusLike, codes: Sequence[str], recipe: Recipe, split: str | None = None
+) -> Corpus:
+    """Distilling can do without the targets, and for chat a file holds prompts."""
+    source, methods = language_code(recipe.source_lang), recipe.methods
+    if recipe.task == "chat" and isinstance(corpus, str | os.PathLike):
+        if (path := Path(corpus).expanduser()).is_file():
+            prompts = [row.required_text("prompt") for row in read_prompts(path)]
+            corpus = Corpus({source: prompts}, {source: str(path)})
+        elif corpus == "questions" and not path.exists():
+            corpus = QUESTIONS
+    if "distilled" not in methods:
+        return open_corpus(corpus, codes, recipe, methods, split)
+    required = [source] if methods == ["distilled"] else []
+    return open_corpus(corpus, required, recipe, methods, split, optional=codes)
 
 
 class Sentences:
@@ -69,9 +89,7 @@ class Sentences:
         if not self._holds_out:
             return []
         if not self.aligned:
-            has_source = self.corpus.has(self.source)
-            corpus = self.corpus if has_source else read_corpus(SAMPLE, [self.source])
-            sources = _shuffled(corpus[self.source], seed)[-self._recipe.tuning_sentences :]
+            sources = _shuffled(self._sources(), seed)[-self._recipe.tuning_sentences :]
             return [Example(source, None) for source in sources]
         pairs, held = self._split(self.corpus.pairs(self.source, code), seed)
         if not held:
@@ -80,6 +98,20 @@ class Sentences:
                 "for tuning. Add more, or give both layer and alpha."
             )
         return [Example(*pair) for pair in held]
+
+    def lessons(self, code: str, seed: int, count: int) -> list[Example]:
+        """Source sentences that tuning does not see, with their translations if there are any."""
+        if self.aligned:
+            pairs = self._split(self.corpus.pairs(self.source, code), seed)[0]
+            return [Example(*pair) for pair in pairs[:count]]
+        held = {each.source for each in self.held_out(code, seed)}
+        if not (sources := [x for x in _shuffled(self._sources(), seed) if x not in held]):
+            raise InputError("Tuning takes all sentences, and leaves none to distil from.")
+        return [Example(source, None) for source in sources[:count]]
+
+    def _sources(self) -> list[str]:
+        has_source = self.corpus.has(self.source)
+        return (self.corpus if has_source else read_corpus(SAMPLE, [self.source]))[self.source]
 
     def _pairs(self, code: str, seed: int, count: int) -> tuple[Tokens, Tokens]:
         """Sentences of the target language, and the same ones in the source language."""

@@ -12,9 +12,9 @@ from langdims_jax.steering.edits import MAX_ROWS, Setting
 from langdims_jax.steering.evidence import Evidence
 from langdims_jax.steering.generation import steered_requests
 from langdims_jax.steering.grid import Cell
+from langdims_jax.steering.lessons import prompts_of
 from langdims_jax.steering.methods import derive
 from langdims_jax.steering.recipe import METHODS
-from langdims_jax.steering.templates import fill_template
 
 Work = tuple[Cell, Mapping[int, Example]]  # the examples, by their number
 _CELLS_AT_ONCE = 128
@@ -36,16 +36,8 @@ class Runner:
     batch_size: int | None = None
 
     def encode(self, cell: Cell, examples: Iterable[Example]) -> list[list[int]]:
-        """The cell's prompts. It loads no weights, and refuses what the model cannot read."""
-        recipe, examples = self.evidence.recipe, list(examples)
-        template = recipe.named_template if cell.method == "named" else recipe.template
-        prompts = [
-            fill_template(
-                template, each.source, cell.lang, source_lang=recipe.source_lang, fields=each.fields
-            )
-            for each in examples
-        ]
-        return self.evidence.model.encode(prompts, recipe.chat, [each.place for each in examples])
+        model, recipe = self.evidence.model, self.evidence.recipe
+        return prompts_of(model, recipe, cell.lang, list(examples), named=cell.method == "named")
 
     def setting(self, cell: Cell, like: Setting | None = None) -> Setting:
         """`like` is a setting of the same pattern, whose values are then shared."""
@@ -99,7 +91,7 @@ class Runner:
         asked = [(cell, *numbered) for cell, examples in work for numbered in examples.items()]
         prompts = [tokens for cell, each in work for tokens in self.encode(cell, each.values())]
         limits = [most] * len(asked)
-        if impatient:  # loops would take most of the time
+        if impatient and self.evidence.recipe.task != "chat":  # loops would take most of the time
             references = model.tokenizer.encode([each.reference or "" for _, _, each in asked])
             limits = [min(most, 2 * len(tokens) + 8) for tokens in references]
         steered = [settings[cell] for cell, _, _ in asked]

@@ -73,6 +73,7 @@ def tune(
     def summary(cell: Cell) -> dict[str, Any]:
         chrfs = [chrf for _, chrf in results[cell].values()]
         return {
+            "method": cell.method,
             "layer": cell.layer,
             "alpha": cell.alpha,
             "k": cell.k,

@@ -98,11 +98,11 @@ SWEEP = ("sweep", *FIND[1:], "--test=sample", "--test_sentences=3")
     [
         ((*FIND, "--model=./no/such/model"), "./no/such/model is neither a folder"),
         ((*FIND, "--langs=Elvishish"), "Unknown language 'Elvishish'"),
-        ((*FIND, "--langs=th"), "has no Thai"),
+        ((*FIND, "--langs=th", "--method=paper"), "has no Thai"),
         ((*FIND, "--langs=en,fr"), "leave it out"),
         ((*FIND, "--corpus=nowhere"), "'nowhere' is no file or folder"),
         ((*FIND, "--corpus=unequal"), "en.txt has 3 lines and unequal/fr.txt has 2"),
-        ((*FIND, "--corpus=unequal", "--langs=de"), "empty: unequal/de.txt"),
+        ((*FIND, "--corpus=unequal", "--langs=de", "--method=paper"), "empty: unequal/de.txt"),
         ((*FIND, "--layer=5"), "layer is 5, but must be from 0 to 4"),
         ((*FIND, "--k=65"), "k is 65, but must be from 1 to 64"),
         ((*FIND, "--k=0"), "k is 0"),

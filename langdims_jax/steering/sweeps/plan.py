@@ -40,6 +40,8 @@ class Plan:
         out: Path,
         batch_size: int | None,
     ) -> None:
+        if recipe.method == "paper":  # as good as no method
+            recipe = dataclasses.replace(recipe, method=Recipe.method)
         if given := [axis for axis in _AXES if getattr(recipe, axis) != getattr(Recipe, axis)]:
             raise InputError(f"In a sweep, {given[0]} is an axis; list its values in the grid.")
         if decoding.temperature:

@@ -1,0 +1,170 @@
+"""Fits sparse shifts, so that a prompt which names no language is continued like one that does.
+
+The teacher is the unedited model on the naming prompt. The loss is the KL divergence from its
+predictions, along its own answer. Shifts are learnt in units of each dimension's deviation.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from langdims_jax.models.decoder import Block, Vocabulary
+from langdims_jax.models.sites import Hidden, Site
+from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.programs import compile_module
+from langdims_jax.runtime.sheets import Sheet, pack_sheets, read_block
+from langdims_jax.steering.edits import Edit, Table
+from langdims_jax.steering.lessons import Lesson
+
+Shifts = Float[np.ndarray, "edited_layers width"]
+Taught = Float[np.ndarray, "predictions width"]  # the teacher's last states along an answer
+_DEPTHS = (0.53, 0.59, 0.66, 0.72, 0.78, 0.84)
+_LEARNING_RATE, _MOMENTUM, _MOST_EPOCHS = 0.03, 0.7, 3
+_START = 0.5  # of the difference of means, spread over the layers
+_FEWEST_ANSWERED = 12  # tokens, where an answer is cut to fill a sheet
+_HELD_OUT_SHARE = 0.15
+_WORTHWHILE = 1.02  # an epoch or a layer must lower the held-out loss by this factor
+logger = logging.getLogger(__name__)
+
+
+class _Exercise(NamedTuple):
+    """A sheet of lessons as the student reads them."""
+
+    sheet: Sheet
+    hidden: Hidden  # at the lowest layer that is edited
+    scored: Int[np.ndarray, " scored"]  # the cells that predict an answer's tokens
+    counts: Bool[np.ndarray, " scored"]  # false for padding
+    taught: Float[np.ndarray, "scored width"]
+
+
+class Distiller:
+    """Only the layers above the lowest edit are differentiated, for one sheet at a time."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._config, decoder = model.config, model.decoder
+        self._layers = sorted({max(1, round(depth * model.config.layers)) for depth in _DEPTHS})
+        student = decoder.vocabulary, list(decoder.blocks)[self._layers[0] :]
+        self._blocks = [jax.tree.leaves(block) for block in decoder.blocks]
+        options = {"compiler_options": model.programs.plan.compiler_options}
+
+        def bound(function: Callable, module: object) -> Callable:
+            program = compile_module(function, module, model.everywhere, **options)
+            return functools.partial(program, jax.tree.leaves(module))
+
+        loss = functools.update_wrapper(functools.partial(_loss, self._layers), _loss)
+        self._loss, self._gradient = bound(loss, student), bound(jax.grad(loss, 1), student)
+        self._embed = bound(Vocabulary.embed, decoder.vocabulary)
+        self._block = compile_module(read_block, decoder.blocks[0], model.everywhere, **options)
+
+    def fit(self, lessons: Sequence[Lesson], k: int, seed: int) -> dict[str, np.ndarray]:
+        """Returns "shifts" of shape (layers + 1, width), and the held-out "losses" by epoch."""
+        taught, difference, deviations = self._teach(lessons)
+        held = max(1, round(_HELD_OUT_SHARE * len(lessons)))
+        held_out = self._exercises(lessons[:held], taught[:held])
+        exercises = self._exercises(lessons[held:], taught[held:]) if lessons[held:] else held_out
+
+        def applied(shifts: Shifts) -> Shifts:
+            """Each layer's k largest. The others still learn, and can take their place."""
+            return np.where(np.argsort(np.argsort(-abs(shifts))) < k, shifts * deviations, 0)
+
+        def loss_of(shifts: Shifts) -> float:
+            total = sum(float(self._loss(applied(shifts), each)) for each in held_out)
+            return total / sum(each.counts.sum() for each in held_out)
+
+        steps, rng = _MOST_EPOCHS * len(exercises), np.random.default_rng(seed)
+        adam = optax.adam(
+            optax.linear_schedule(_LEARNING_RATE, _LEARNING_RATE / 5, steps), _MOMENTUM
+        )
+        best = shifts = _START * difference / deviations / len(self._layers)
+        moments, losses, update = adam.init(shifts), list[float](), jax.jit(adam.update)
+        for epoch in range(_MOST_EPOCHS):
+            for index in rng.permutation(len(exercises)):
+                gradient = np.asarray(self._gradient(applied(shifts), exercises[index]))
+                change, moments = update(gradient * deviations, moments)
+                shifts = shifts + np.asarray(change)
+            losses.append(loss_of(shifts))
+            logger.info("Epoch %d: held-out loss %.3f", epoch + 1, losses[-1])
+            best = shifts if losses[-1] == min(losses) else best
+            if epoch and _WORTHWHILE * losses[-1] > losses[-2]:
+                break
+        for weakest in np.argsort(np.linalg.norm(applied(best) / deviations, axis=1))[:-1]:
+            without = best * (np.arange(len(best)) != weakest)[:, None]
+            if loss_of(without) > _WORTHWHILE * min(losses):
+                break
+            best = without
+        whole = np.zeros((self._config.layers + 1, self._config.width), np.float32)
+        whole[self._layers] = applied(best)
+        return {"shifts": whole, "losses": np.array(losses)}
+
+    def _read(self, sheet: Sheet, depth: int) -> list[Hidden]:
+        """The unedited residual stream, from layer 0 to `depth`."""
+        states = [self._embed(sheet.tokens)]
+        for layer, weights in enumerate(self._blocks[:depth], 1):
+            states.append(self._block(weights, np.int32(layer), states[-1], sheet, None))
+        return states
+
+    def _teach(self, lessons: Sequence[Lesson]) -> tuple[list[Taught], Shifts, Shifts]:
+        """Also how answers differ from prompts on average, and each dimension's deviation."""
+        sequences = [each.named_prompt + each.answer for each in lessons]
+        starts = np.array([len(each.named_prompt) - 1 for each in lessons])
+        taught: dict[int, Taught] = {}
+        sums = np.zeros((2, 3, len(self._layers), self._config.width))  # of 1, x and x²
+        for sheet in pack_sheets(sequences, list(map(len, sequences))):
+            states, past = self._read(sheet, self._config.layers), _past(sheet, starts)
+            for index in np.unique(sheet.owners[sheet.owners >= 0]):
+                taught[index] = np.asarray(states[-1])[(sheet.owners == index) & (past >= 0)]
+            edited = np.stack([states[layer] for layer in self._layers], axis=1)
+            is_own = (sheet.owners >= 0) & (sheet.positions > 0)
+            for total, part in zip(sums, (past < 0, past >= 0), strict=True):
+                total += [(edited[is_own & part] ** power).sum(0) for power in range(3)]
+        (_, asked, _), (_, answered, _), (_, mean, square) = (
+            (x / np.maximum(x[0], 1)).astype(np.float32) for x in (*sums, sums.sum(0))
+        )
+        deviations = np.sqrt(np.maximum(square - mean**2, 1e-12))
+        return [taught[n] for n in range(len(lessons))], answered - asked, deviations
+
+    def _exercises(self, lessons: Sequence[Lesson], taught: Sequence[Taught]) -> list[_Exercise]:
+        starts = np.array([len(each.prompt) - 1 for each in lessons])
+        fewest = [len(each.prompt) + len(each.answer[:_FEWEST_ANSWERED]) for each in lessons]
+        exercises = []
+        for sheet in pack_sheets([each.prompt + each.answer for each in lessons], fewest):
+            past, size = _past(sheet, starts), 5 * len(sheet.tokens) // 8  # the head is dear
+            cells = np.flatnonzero((sheet.owners >= 0) & (past >= 0))
+            scored, counts = np.resize(cells, size), np.arange(size) < len(cells)
+            wanted = np.stack([taught[sheet.owners[cell]][past[cell]] for cell in scored])
+            hidden = self._read(sheet, self._layers[0])[-1]
+            exercises.append(_Exercise(sheet, hidden, scored, counts, wanted))
+        return exercises
+
+
+def _past(sheet: Sheet, starts: Int[np.ndarray, " sequences"]) -> Int[np.ndarray, " tokens"]:
+    """How far each token is past its prompt's last."""
+    return sheet.positions - starts[np.maximum(sheet.owners, 0)]
+
+
+def _loss(
+    layers: Sequence[int],
+    student: tuple[Vocabulary, list[Block]],
+    shifts: Shifts,
+    exercise: _Exercise,
+) -> Float[Array, ""]:
+    (vocabulary, blocks), sheet = student, exercise.sheet
+    rows = np.zeros((2, vocabulary.config.layers + 1), np.int32)
+    rows[1, layers] = range(1, len(layers) + 1)
+    values = jnp.pad(shifts, ((1, 0), (0, 0)))
+    table = Table(jnp.asarray(rows), jnp.ones(values.shape, bool), values)
+    edit = Edit(jnp.ones(2), jnp.ones(2, bool), jnp.zeros(2, bool), {Site.RESIDUAL: table})
+    hidden = edit(Site.RESIDUAL, jnp.int32(layers[0]), exercise.hidden, sheet.settings)
+    for layer, block in enumerate(blocks, layers[0] + 1):
+        own = edit if layer in layers else None
+        hidden = read_block(block, jnp.int32(layer), hidden, sheet, own)
+    predicted = jax.nn.log_softmax(vocabulary.logits(hidden[exercise.scored]))
+    wanted = jax.nn.log_softmax(vocabulary.logits(exercise.taught))
+    return jnp.sum(optax.losses.kl_divergence_with_log_targets(predicted, wanted) * exercise.counts)

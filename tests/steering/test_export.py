@@ -1,0 +1,74 @@
+import dataclasses
+import runpy
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+import langdims_jax as ld
+from tests.helpers import ENGLISH, Oracle, make_checkpoint
+
+PROMPTS = [ENGLISH[0], "Hi there"]
+RECIPES = {
+    "distilled": ld.Recipe("distilled", alpha=3, sentences=8),
+    "paper": ld.Recipe(layer=0, alpha=1, positions="prompt", edit_first_token=True),
+    "pre_mlp": ld.Recipe(layer=2, alpha=2, k=30, site="pre_mlp", positions="output"),
+    "recover": ld.Recipe("recover", alpha=1),
+    "kojima": ld.Recipe("kojima", alpha=1, k=100, neuron_sentences=8),
+    "lape": ld.Recipe("lape", alpha=9, k=100, neuron_sentences=8),
+}
+
+
+def assert_hooks_agree(model, oracle, recipe, path):
+    control, decoding = ld.find_control(model, "sample", "fr", recipe), ld.Decoding(12)
+    steer = runpy.run_path(ld.export_control(control, path, "pytorch"))["steer"]
+    batch = oracle.tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt")
+
+    def generate():
+        tokens = oracle.model.generate(**batch, max_new_tokens=12, do_sample=False)
+        new = tokens[:, batch.input_ids.shape[1] :]
+        return oracle.tokenizer.batch_decode(new, skip_special_tokens=True)
+
+    with steer(oracle.model):
+        steered = generate()
+    assert steered == ld.generate(model, PROMPTS, control, decoding=decoding)
+    assert steered != generate() == ld.generate(model, PROMPTS, decoding=decoding)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_hooks_give_the_same_text_in_a_padded_batch(name, tiny, oracle, tmp_path):
+    assert_hooks_agree(tiny, oracle, RECIPES[name], tmp_path / "hook.py")
+
+
+def test_hooks_fit_gemma(tmp_path):
+    make_checkpoint(tmp_path, "gemma3_text", head_dim=16, tie_word_embeddings=False)
+    model = ld.load_model(tmp_path, dtype="float32")
+    assert_hooks_agree(model, Oracle(tmp_path), RECIPES["pre_mlp"], tmp_path / "hook.py")
+
+
+def test_the_hooks_need_no_jax_and_hold_names_as_text(control, tmp_path):
+    name = "'\"); raise SystemExit(3) # \\"
+    odd = dataclasses.replace(control, model={**control.model, "name": name})
+    ld.export_control(odd, tmp_path / "hook.py", "pytorch")
+    check = (
+        f"import sys, hook; assert hook.CONTROL['model'] == {name!r} and 'jax' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
+
+
+def test_gguf_counts_blocks_from_zero(cli, refused, tiny, control, tmp_path):
+    adding = ld.find_control(tiny, "sample", "fr", ld.Recipe("diffmean", layer=3, alpha=2))
+    adding.save(tmp_path / "adds"), control.save(tmp_path / "overwrites")
+    command = "export", "--format=gguf", "--lang=French", f"--out={tmp_path / 'x.gguf'}"
+    assert "overwrites. Find one with --method=distilled" in refused(
+        *command, f"--control={tmp_path / 'overwrites'}"
+    )
+    cli(*command, f"--control={tmp_path / 'adds'}")
+    [tensor] = gguf.GGUFReader(tmp_path / "x.gguf").tensors
+    assert tensor.name == "direction.2"
+    np.testing.assert_array_equal(tensor.data, 2 * adding["fr"].values.reshape(5, 64)[3])
+    assert "other settings (format)" in refused(
+        *command, f"--control={tmp_path / 'adds'}", "--format=pytorch"
+    )
