@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 from tokenizers import Tokenizer as Pipeline
@@ -15,8 +16,9 @@ from langdims_jax.runtime.packing import PADDING
 
 _CHUNK = 50_000
 _READ_AHEAD = 20_000  # pairs of a large corpus that are tokenised before training starts
-# Each size is compiled, so there are few: the first holds over half of the batches.
-_FIRST_SIZE, _GROWTH = 1.05, 1.15
+# The first size of batch, over the mean, and the ratio of each to the last. Every size is compiled,
+# so close ones pay only where padding is dear and the run long: on a CPU, with this many pairs.
+_FEW_SIZES, _CLOSE_SIZES, _LONG_RUN = (1.05, 1.15), (0.96, 1.05), 2000
 
 
 class Batch(NamedTuple):
@@ -42,6 +44,8 @@ class Examples:
         self._start, self._vocabulary = start_token, pipeline.get_vocab_size()
         stride = max(1, len(pairs) // _READ_AHEAD) if lazy else 1
         self.is_lazy = stride > 1
+        is_dear = jax.default_backend() == "cpu" and len(pairs) >= _LONG_RUN
+        self._first_size, self._growth = _CLOSE_SIZES if is_dear else _FEW_SIZES
         self._sides = [
             _Side([pair[side] for pair in pairs], pipeline, max_length, stride) for side in (0, 1)
         ]
@@ -77,13 +81,13 @@ class Examples:
         count, rows = math.prod(shape), -(-batch_size // math.prod(shape))
         order = indices[np.argsort(-self._sides[1].lengths[indices], kind="stable")]
         hands = [order[hand::count] for hand in range(count)]
-        usual = [_FIRST_SIZE * rows * side.mean_length for side in self._sides]
+        usual = [self._first_size * rows * side.mean_length for side in self._sides]
         fullest = max(
             side.lengths[hand].sum() / size
             for side, size in zip(self._sides, usual, strict=True)
             for hand in hands
         )
-        growth = _GROWTH ** max(0, math.ceil(math.log(fullest, _GROWTH)))
+        growth = self._growth ** max(0, math.ceil(math.log(fullest, self._growth)))
         source, target = (
             Grid(*(np.reshape(x, (*shape, *x[0].shape)) for x in zip(*grids, strict=True)))
             for side, size in zip(self._sides, usual, strict=True)
