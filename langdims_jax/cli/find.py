@@ -36,7 +36,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> options.Result:
     if values.task == "chat":
-        values.corpus = values.corpus or "questions"
+        values.set_default("corpus", "questions")
     options.require(values, "model", "corpus", "langs", "out")
     recipe, out = recipe_flags.recipe_from(values), options.as_path(values.out)
 

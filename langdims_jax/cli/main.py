@@ -84,6 +84,9 @@ def _explain(error: Exception) -> str | None:
     """A message for what the user can mend; anything else is a fault, and keeps its trace."""
     if isinstance(error, InputError | flags.Error):
         return str(error)
+    # safetensors and Orbax report this in errors of their own.
+    if re.search("No space left on device|Disk quota exceeded|File too large", str(error)):
+        return "The disk is full. Finished work is kept: make room, and run the same command again."
     if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
         return (
             "Out of memory. Lower --batch_size or the lengths, use --dtype=bfloat16, or split the "
@@ -100,7 +103,12 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    sys.exit(run(sys.argv[1:]))
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os._exit(141)
+    sys.exit(status)
 
 
 def _overview() -> str:

@@ -1,5 +1,6 @@
 """The Asian Language Treebank's parallel corpus (Riza et al. 2016), in its publisher's layout."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.languages import language_key
 from langdims_jax.data.text import read_lines
 from langdims_jax.errors import InputError
+
+_LINE = re.compile(r"(SNT\.[\w.-]+) *(?:\t(.*))?")
 
 
 def alt_files(folder: Path) -> dict[str, Path]:
@@ -38,10 +41,12 @@ def read_alt(folder: Path, langs: Sequence[str], split: str | None) -> Corpus:
 
 
 def _sentences(path: Path) -> list[tuple[str, str]]:
-    rows = [
-        (number, *line.partition("\t")) for number, line in enumerate(read_lines(path), 1) if line
-    ]
-    for number, sentence, _, _ in rows:
-        if not sentence.startswith("SNT."):
-            raise InputError(f"{path}, line {number} does not start with an id like SNT.1.2.")
-    return [(sentence, text.strip()) for _, sentence, _, text in rows]
+    sentences = []
+    for number, line in enumerate(read_lines(path), 1):
+        if found := _LINE.fullmatch(line):
+            sentences.append((found[1], (found[2] or "").strip()))
+        elif line:
+            raise InputError(
+                f"{path}, line {number} is not an id like SNT.1.2, a tab and its text."
+            )
+    return sentences

@@ -46,7 +46,9 @@ def score_answers(
     return AnswerScores(
         n,
         100 * passed / max(n - skipped, 1),
-        *(100 * count / n for count in (passed, skipped, looping)),
+        100 * passed / n,
+        100 * skipped / n,
+        100 * looping / n,
         _on_topic(outputs, prompts) if prompts and len(set(prompts)) >= 10 else None,
     )
 

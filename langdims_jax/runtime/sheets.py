@@ -51,7 +51,7 @@ def read_block(
     block: Block, layer: Int[Array, ""], hidden: Hidden, sheet: Sheet, edit: Intervention | None
 ) -> Hidden:
     config, dtype = block.attention.config, block.attention.out.weight.dtype
-    reach = reach_of(config, layer, rotations(config, sheet.positions))
+    reach = reach_of(config, layer, rotations(config, jnp.asarray(sheet.positions)))
     back = sheet.positions[:, None] - sheet.positions
     visible = (back >= 0) & ((sheet.owners[:, None] == sheet.owners) | (sheet.owners == SHARED))
     visible &= True if reach.window is None else back < reach.window

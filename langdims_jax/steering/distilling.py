@@ -166,5 +166,5 @@ def _loss(
         own = edit if layer in layers else None
         hidden = read_block(block, jnp.int32(layer), hidden, sheet, own)
     predicted = jax.nn.log_softmax(vocabulary.logits(hidden[exercise.scored]))
-    wanted = jax.nn.log_softmax(vocabulary.logits(exercise.taught))
+    wanted = jax.nn.log_softmax(vocabulary.logits(jnp.asarray(exercise.taught)))
     return jnp.sum(optax.losses.kl_divergence_with_log_targets(predicted, wanted) * exercise.counts)

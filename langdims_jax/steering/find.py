@@ -161,8 +161,10 @@ class Search:
         held = self._evidence.sentences.held_out(code, self.recipe.seed)
         examples, runner = tuning.with_references(self._runner, code, held), self._runner
         if self.recipe.task != "chat":  # only its reference's length limits a translation
-            unlimited = {"max_new_tokens": self._model.config.context}
-            runner = Runner(self._evidence, dataclasses.replace(runner.decoding, **unlimited))
+            most = self._model.config.context
+            runner = Runner(
+                self._evidence, dataclasses.replace(runner.decoding, max_new_tokens=most)
+            )
         first_look = [cell for rival in rivals for cell in rival[:_FIRST_LOOK]]
         best, result = tuning.tune(runner, cells + first_look, examples)
         if rivals and (best in first_look or not result["works"]):
