@@ -31,7 +31,7 @@ benchmark() {
     perform python3 "experiments/benchmarks/$1.py" "${both[@]}" "${@:2}"
 }
 
-XLA_PYTHON_CLIENT_PREALLOCATE=false perform python3 -m pytest -q --numprocesses="$workers" \
+XLA_FLAGS='' XLA_PYTHON_CLIENT_PREALLOCATE=false perform python3 -m pytest -q --numprocesses="$workers" \
     --dist=load "${tests[@]}" tests/models/test_{parity,encoders}.py tests/runtime \
     tests/steering/test_{edits,methods}.py tests/typology/test_svcca.py tests/finetune/test_t5.py
 decoder+=(--folder="$work" --repeats=2)

@@ -6,16 +6,25 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import run
+from langdims_jax.runtime import replicas
 from tests.helpers import Oracle, make_checkpoint
 from tests.studies import bert, corpus, wals  # noqa: F401
 from tests.t5s import make_t5
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Compiling takes most of the tests' time. The processes that they start inherit this.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LANGDIMS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def one_copy(monkeypatch):
+    """Every copy of a model compiles anew, so only the tests of scale share prompts out."""
+    monkeypatch.setattr(replicas, "_FEWEST_ROWS", 10**6)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,11 @@ def four_devices():
         pytest.skip("needs four devices")
 
 
+@pytest.fixture
+def one_copy():
+    """Lifts the other tests' limit."""
+
+
 @pytest.fixture(scope="session")
 def jobs(tiny_folder, bert, mt5, corpus, wals, control, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")

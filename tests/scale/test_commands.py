@@ -50,6 +50,8 @@ def test_any_mesh_agrees_with_one_device(mesh, jobs, on_one_device, cli, tmp_pat
 @pytest.mark.parametrize(("mesh", "scheme"), [("4x1", ""), ("1x4", "file://")])
 def test_two_hosts_agree_with_one_device(mesh, scheme, jobs, on_one_device, tmp_path):
     commands = jobs.commands(f"{scheme}{tmp_path}", mesh)
+    if mesh == "1x4":  # the others add nothing to these where one copy spans both hosts
+        commands = {name: commands[name] for name in ("generate", "embed", "finetune")}
     statuses, logs = on_two_hosts(commands.values(), tmp_path)
     assert statuses == [0, 0], logs
     for name in commands:

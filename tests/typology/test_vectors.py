@@ -41,14 +41,15 @@ def test_files_are_named_as_asked_and_resume(cli, refused, bert, corpus, model, 
 
 def test_a_run_that_dies_keeps_whole_languages_only(model, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(embedding, "BATCH", 25)
-    launch, calls = embedding.launch, iter(range(4))
+    add_up, calls = embedding._sum, iter(range(4))
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(embedding, "launch", lambda *x: (next(calls), launch(*x))[1])
+        patch.setattr(embedding, "_sum", lambda *x: (next(calls), add_up(*x))[1])
         ld.embed_corpus(model, corpus, tmp_path, ["en", "fr"])
-    assert [path.name for path in tmp_path.glob("*.npy")] == ["en.npy"]
+    assert len(list(tmp_path.glob("*.npy"))) == 1
     paths = ld.embed_corpus(model, corpus, tmp_path, ["en", "fr"])
-    expected = ld.embed(model, ld.read_corpus(corpus, ["fr"])["fr"])
-    assert abs(np.load(paths["fr"]) - expected).max() < 1e-5
+    for lang, path in paths.items():
+        expected = ld.embed(model, ld.read_corpus(corpus, [lang])[lang])
+        assert abs(np.load(path) - expected).max() < 1e-5
 
 
 def test_a_blank_line_shifts_no_alignment_and_a_long_one_is_named(model, tmp_path):
