@@ -1,6 +1,7 @@
 """Where caches live, how a file is written whole or not at all, and how arrays are opened."""
 
 import contextlib
+import glob
 import os
 import uuid
 from collections.abc import Iterator
@@ -41,6 +42,12 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that a killed writer left. Nothing else may be writing `path`."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}"):
+        draft.unlink()
 
 
 def open_array(path: Path) -> "np.ndarray":

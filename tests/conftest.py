@@ -8,6 +8,7 @@ import langdims_jax as ld
 from langdims_jax.cli.main import run
 from langdims_jax.runtime import replicas
 from tests.helpers import Oracle, make_checkpoint
+from tests.scale.jobs import jobs  # noqa: F401
 from tests.studies import bert, corpus, wals  # noqa: F401
 from tests.t5s import make_t5
 
@@ -18,7 +19,10 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["LANGDIMS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """The workers of one run share it, so that each program is compiled once."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["LANGDIMS_CACHE"] = str(root / "cache")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,8 @@
-"""Steered generation, langdims beside transformers: the same weights, precision, prompts and edit.
+"""Steered generation, langdims beside a peer: the same weights, precision, prompts and edit.
 
     python experiments/benchmarks/generation.py                      # SmolLM2-360M on FLORES
     python experiments/benchmarks/generation.py --shape=llama-2-7b   # random weights, no network
+    python experiments/benchmarks/generation.py --llama_server=PATH  # llama.cpp, not transformers
 
 Every run is a fresh process. "process" is its whole time, with imports and loading.
 """
@@ -18,11 +19,12 @@ FLAGS = flags.FLAGS
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hub id or a folder.")
 flags.DEFINE_string("corpus", "flores200", "FLORES-200, by name or as a folder.")
 flags.DEFINE_integer("layer", 23, "The layer to edit in --model.")
-flags.DEFINE_float("alpha", 0.3, "The alpha for --model.")
+flags.DEFINE_float("alpha", 0.3, "The alpha for --model; beside llama.cpp, DiffMean's is 1.")
+flags.DEFINE_string("llama_server", None, "llama.cpp's server program, to be the peer.")
 flags.DEFINE_enum("shape", None, workload.SHAPES, "Random weights of this shape, not --model.")
 flags.DEFINE_string("dtype", "bfloat16", "The precision of both sides.")
 flags.DEFINE_integer("prompts", 256, "How many prompts.")
-flags.DEFINE_list("peer_batch_sizes", "16,64,256", "transformers runs at each; the best counts.")
+flags.DEFINE_list("peer_batch_sizes", "16,64,256", "The peer runs at each; the best counts.")
 flags.DEFINE_list("parts", "batch,single,cost", "Which to measure; also bandwidth.")
 flags.DEFINE_float("bandwidth", 3350, "The memory's GB/s; the default is an H100 SXM's.")
 flags.DEFINE_integer("repeats", 1, "Jobs a process; later ones show the speed after warm-up.")
@@ -32,14 +34,16 @@ flags.DEFINE_string("folder", None, "Keep the workload here, and reuse it.")
 def compare(folder: Path, count: int, batch_sizes: list[int]) -> None:
     print(f"{count} prompts, {FLAGS.dtype}")
     job = {"count": count, "dtype": FLAGS.dtype, "repeats": FLAGS.repeats}
+    name, side, more = "transformers", "sides.transformers", {}
     with tempfile.TemporaryDirectory() as cache:
+        if FLAGS.llama_server:
+            name, side, more = "llama.cpp", "llama_cpp.serve", {"binary": FLAGS.llama_server}
+            if not (folder / f"{FLAGS.dtype}.gguf").exists():
+                spawn("llama_cpp.convert", folder, cache, dtype=FLAGS.dtype)
         cold = show("langdims, empty caches", spawn("sides.langdims", folder, cache, **job))
         ours = show("langdims", spawn("sides.langdims", folder, cache, **job))
         peers = [
-            show(
-                f"transformers, batch {n}",
-                spawn("sides.transformers", folder, cache, **job, batch_size=n),
-            )
+            show(f"{name}, batch {n}", spawn(side, folder, cache, **job, **more, batch_size=n))
             for n in batch_sizes
         ]
     peer = min(peers, key=lambda run: run["process"])
@@ -63,6 +67,8 @@ def main(_: list[str]) -> None:
             names = ["shape"] if FLAGS.shape else ["model", "corpus", "layer", "alpha"]
             maker = "workload.synthetic" if FLAGS.shape else "workload.real"
             arguments = {name: FLAGS[name].value for name in names}
+            if FLAGS.llama_server:
+                arguments |= {"method": "diffmean", "alpha": 1}
             work = spawn(maker, folder, scratch, count=FLAGS.prompts, **arguments)
             workload.save(folder, work)
         if "batch" in FLAGS.parts:

@@ -2,7 +2,8 @@
 
     python experiments/benchmarks/to_gguf.py HuggingFaceTB/SmolLM2-360M-Instruct model.gguf
 
-llama.cpp's own converter is only in its source tree. The weights are float32.
+llama.cpp's own converter is only in its source tree. The weights are float32, or bfloat16 if
+that word follows.
 """
 
 import json
@@ -15,7 +16,7 @@ import numpy as np
 import langdims_jax as ld
 
 
-def write_gguf(name: str, path: Path) -> None:
+def write_gguf(name: str, path: str | Path, dtype: str = "float32") -> None:
     model, writer = ld.LanguageModel(name), gguf.GGUFWriter(path, "llama")
     config, tensors = model.config, model.checkpoint.tensors
     assert config.family == "llama" and config.rope.kind == "default"
@@ -46,7 +47,10 @@ def write_gguf(name: str, path: Path) -> None:
         if stored.endswith(("q_proj.weight", "k_proj.weight")):  # it rotates neighbours, not halves
             halves = array.reshape(-1, 2, config.head_dim // 2, config.width)
             array = halves.swapaxes(1, 2).reshape(array.shape)
-        writer.add_tensor(names.get_name(stored, try_suffixes=[".weight"]), array)
+        is_rounded = dtype == "bfloat16" and array.ndim == 2
+        kind = gguf.GGMLQuantizationType["BF16" if is_rounded else "F32"]
+        renamed = names.get_name(stored, try_suffixes=[".weight"])
+        writer.add_tensor(renamed, gguf.quantize(array, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -54,4 +58,4 @@ def write_gguf(name: str, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    write_gguf(sys.argv[1], Path(sys.argv[2]))
+    write_gguf(*sys.argv[1:])

@@ -32,12 +32,13 @@ def real(
     layer: int,
     alpha: float,
     template: str = "plain",
+    method: str = "paper",
 ) -> dict:
     """FLORES devtest sentences in a template, steered into French."""
     import langdims_jax as ld
 
     loaded = ld.load_model(model)
-    control = ld.find_control(loaded, corpus, "fr", ld.Recipe(layer=layer, alpha=alpha))
+    control = ld.find_control(loaded, corpus, "fr", ld.Recipe(method, layer=layer, alpha=alpha))
     control.save(folder / "control.safetensors")
     test = ld.read_corpus(corpus, ["en", "fr"], split="devtest")
     pairs = random.Random(0).sample(test.pairs("en", "fr"), count)

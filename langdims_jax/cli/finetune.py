@@ -63,10 +63,13 @@ def run(values: flags.FlagValues) -> options.Result:
     materials = Materials(**options.fields_of(Materials, values))
     training, out = Training(**options.fields_of(Training, values)), options.as_path(values.out)
 
+    from absl import logging
+
     from langdims_jax.finetune.run import finetune_model
     from langdims_jax.report.finetune import read_metrics, write_finetune_report
     from langdims_jax.runtime.t5_model import TranslationModel
 
+    logging.set_verbosity(logging.FATAL)  # each of Orbax's threads would log a fault that it raises
     for other in values.compare or ():
         read_metrics(other)
     results = finetune_model(

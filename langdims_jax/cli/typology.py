@@ -18,7 +18,7 @@ def define_flags(values: flags.FlagValues) -> None:
     define, text, several = options.definer(values), flags.DEFINE_string, flags.DEFINE_multi_string
     define(text, "other_model", None, "A second model, to compare with --model.")
     options.define_vector_flags(values)
-    define(text, "wals", None, "A folder of CLDF tables, or wals to download them.")
+    define(text, "wals", None, "A folder of CLDF tables, wals to download them, or sample.")
     define(text, "out", None, "A folder for the tables and report.html.")
     define(several, "embeddings", None, "A folder from `embed` to reuse; again for --other_model.")
     define(text, "layers", None, "A list, a range or all. Default: the last on a CPU, else all.")

@@ -1,5 +1,6 @@
 """Reads TSV, CSV, xlsx and JSON Lines into rows. Cells of a sheet stay text, "NA" and "007" too."""
 
+import contextlib
 import csv
 import io
 import json
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from langdims_jax.data.text import read_text
+from langdims_jax.data.text import read_text, require_readable_length, require_readable_size
 from langdims_jax.errors import InputError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -44,7 +45,7 @@ class Row(NamedTuple):
         value = self.fields[column if column in names else names[0]] if names else None
         if not isinstance(value, str | None):
             raise InputError(f"{self.place}: `{column}` must be text, but is {value!r}.")
-        return value
+        return value and require_readable_length(self.path, self.line, value)
 
     def required_text(self, column: str) -> str:
         if (value := self.text(column)) is None:
@@ -164,13 +165,23 @@ def _split(path: Path, text: str, separator: str, quoted: bool) -> tuple[_Grid, 
     return grid, None
 
 
-def _sheets(path: Path) -> Iterator[tuple[_Grid, None]]:
+def _sheets(path: Path) -> list[tuple[_Grid, None]]:
     import openpyxl  # slow to import, and rarely needed
 
     try:
-        book = openpyxl.load_workbook(path, data_only=True)
-    except (OSError, KeyError, zipfile.BadZipFile) as error:
+        with zipfile.ZipFile(path) as archive:
+            require_readable_size(path, sum(member.file_size for member in archive.infolist()))
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        with contextlib.closing(book):
+            return [(_cells(sheet), None) for sheet in book.worksheets]
+    except (OSError, KeyError, SyntaxError, zipfile.BadZipFile) as error:  # XML's is a SyntaxError
         raise InputError(f"Cannot read {path} as an xlsx workbook: {error}") from error
-    for sheet in book.worksheets:
-        rows = (["" if cell is None else str(cell) for cell in row] for row in sheet.values)
-        yield [(line, cells) for line, cells in enumerate(rows, 1) if "".join(cells).strip()], None
+
+
+def _cells(sheet: Any) -> _Grid:
+    sheet.reset_dimensions()  # the stated size may be wrong, or reach a far, empty cell
+    rows = (["" if cell is None else str(cell) for cell in row] for row in sheet.values)
+    grid = [(line, cells) for line, cells in enumerate(rows, 1) if "".join(cells).strip()]
+    # A row ends at its last cell, but a column without a name must not count as an overflow.
+    width = max((len(cells) for _, cells in grid), default=0)
+    return [(line, cells + [""] * (width - len(cells))) for line, cells in grid]

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -45,6 +46,7 @@ class Checkpoints:
     """Keeps the latest state. An epoch's end is saved if that takes under a tenth of the time."""
 
     def __init__(self, folder: Path, interval: float) -> None:
+        self._folder = folder
         self._store = ocp.training.Checkpointer(
             _real_place(folder),
             preservation_policy=ocp.training.preservation_policies.LatestN(1),
@@ -53,7 +55,7 @@ class Checkpoints:
         self._interval, self._saved_at, self._cost = interval, time.monotonic(), 0.0
         self.progress, self._asked = Progress(), itertools.count(1)
         if self._store.latest is not None:
-            stored = self._store.load_checkpointables(None, {"progress": None})["progress"]
+            stored = self._load("progress", None)
             if stored["version"] > VERSION:
                 raise InputError(f"{folder} is of a newer format; upgrade langdims.")
             self.progress = Progress(**stored)
@@ -61,8 +63,17 @@ class Checkpoints:
     def restore(self, optimiser: Optimiser, load: Callable[[], Arrays]) -> State:
         if self._store.latest is None:
             return optimiser.start(load())
-        abstract = {"state": optimiser.abstract_state}
-        return self._store.load_checkpointables(None, abstract)["state"]
+        return self._load("state", optimiser.abstract_state)
+
+    def _load(self, name: str, abstract: State | None) -> Any:
+        try:
+            return self._store.load_checkpointables(None, {name: abstract})[name]
+        except (OSError, LookupError, ValueError) as error:
+            reason = str(error.__cause__ or error).partition("\n")[0][:200]
+            raise InputError(
+                f"The checkpoint in {self._folder} cannot be read ({reason}). If it is damaged, "
+                "put back a copy, or delete that folder to train this stage again."
+            ) from error
 
     def is_due(self, at_epoch_end: bool) -> bool:
         waited = time.monotonic() - self._saved_at

@@ -96,3 +96,7 @@ def _download(name: str, revision: str | None, patterns: list[str], quiet: bool 
         raise InputError(
             f"The model {name} is neither a folder nor available on the Hugging Face Hub: {reason}"
         ) from error
+    except Exception as error:  # a cut connection's class is that of the Hub's HTTP library
+        raise InputError(
+            f"The download of {name} stopped ({error}). Run the same command again."
+        ) from error

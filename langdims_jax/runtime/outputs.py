@@ -81,7 +81,9 @@ def claim(path: Path, settings: Fields, about: Fields, taken: bool) -> None:
         record = {"version": RECORD_VERSION, "settings": settings, **about}
         write_atomically(record_path, json.dumps(record, indent=2).encode())
     elif record_path.exists():
-        require_same_settings(path, json.loads(record_path.read_bytes())["settings"], settings)
+        damaged = f"is damaged. Choose another output, or delete {path.name}"
+        stored = read_record(record_path, RECORD_VERSION, damaged)["settings"]
+        require_same_settings(path, stored, settings)
     else:
         raise InputError(f"{path} exists already. Choose another output, or delete it.")
 

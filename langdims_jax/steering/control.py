@@ -164,7 +164,10 @@ def load_control(path: str | os.PathLike[str]) -> Control:
                 code, _, field = name.rpartition(".")
                 fields[code][field] = file.get_tensor(name)
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} is not a readable control file: {error}") from error
+        raise InputError(
+            f"{path} is not a readable control file ({error}). If it is damaged, put back a copy, "
+            "or delete it and run find again."
+        ) from error
     model, record = json.loads(metadata["model"]), json.loads(metadata["record"])
     languages = {code: LanguageControl(**each) for code, each in fields.items()}
     first_token = json.loads(metadata.get("edit_first_token", "false"))

@@ -24,7 +24,7 @@ from langdims_jax.runtime.encoder_model import AnyModel
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.outputs import Fields, claim, digest, exclusive, versions
 from langdims_jax.runtime.pooling import MEAN, Pooling
-from langdims_jax.storage import open_array, open_atomically
+from langdims_jax.storage import open_array, open_atomically, remove_drafts
 
 PREFERRED_SPLITS = ("devtest", "test", "dev")
 _WRITERS = 4
@@ -169,6 +169,7 @@ class VectorFolder:
         self, path: Path, count: int, parts: Iterable[tuple[Sentences, embedding.Totals]]
     ) -> None:
         shape, row_bytes, row = self._shape(count), 4 * self._model.config.width, 0
+        remove_drafts(path)
         with open_atomically(path) as file:
             header = {"descr": "<f4", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)

@@ -54,8 +54,9 @@ def _base(iso: str) -> str:
 
 
 def read_wals(wals: str | os.PathLike[str] = "wals") -> Wals:
-    """Reads a folder of CLDF tables, or a release that holds one. "wals" downloads v2020.4."""
-    path = locate(os.fspath(wals), ["wals"], "WALS data")
+    """Reads a folder of CLDF tables, or a release that holds one. "wals" downloads v2020.4, and
+    "sample" is five features of the built-in sample's languages."""
+    path = locate(os.fspath(wals), ["wals", "sample"], "WALS data")
     root = path if path.is_dir() else path.parent
     places = ("values.csv", "cldf/values.csv", "*/cldf/values.csv")
     if not (found := [file for place in places for file in sorted(root.glob(place))]):

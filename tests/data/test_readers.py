@@ -6,6 +6,7 @@ import openpyxl
 import pytest
 
 import langdims_jax as ld
+from langdims_jax.data import text
 from langdims_jax.data.corpus import corpus_languages
 from langdims_jax.data.downloads import SAMPLE
 from langdims_jax.data.languages import language_code
@@ -21,9 +22,9 @@ PAIRS = [
 
 
 def delimited(rows, delimiter=","):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(rows)
-    return text.getvalue()
+    content = io.StringIO()
+    csv.writer(content, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return content.getvalue()
 
 
 CLEAN = [("en", "fr"), *PAIRS]
@@ -169,3 +170,34 @@ def test_flores_languages_that_share_a_code_are_told_apart(tmp_path):
     assert corpus_languages(tmp_path) == ["eng_Latn", "pes_Arab"]
     for lang, expected in {"Persian": "pes_Arab", "PRS_Arab": "prs_Arab"}.items():
         assert ld.read_corpus(tmp_path, [lang])[lang] == [expected]
+
+
+def test_a_cell_may_hold_a_newline(tmp_path):
+    pairs = [("one\ntwo", "un\ndeux"), ("three", "trois")]
+    for name, separator in (("c.csv", ";"), ("c.tsv", "\t")):
+        (tmp_path / name).write_text(delimited([CLEAN[0], *pairs], separator), newline="\r\n")
+        assert ld.read_corpus(tmp_path / name, ["en", "fr"]).pairs("en", "fr") == pairs
+
+
+def test_a_workbook_with_a_far_styled_cell_and_a_nameless_column(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [CLEAN[0], *((*pair, "a note") for pair in PAIRS)]:
+        book.active.append(row)
+    book.active["XFD100000"].style = "Title"
+    book.save(tmp_path / "c.xlsx")
+    assert ld.read_corpus(tmp_path / "c.xlsx", ["en", "fr"]).pairs("en", "fr") == PAIRS
+
+
+def test_input_past_the_limits_is_refused(tmp_path, monkeypatch):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(3 << 29)
+    with pytest.raises(ld.InputError, match="huge.txt holds 1.5 GiB"):
+        read_prompts(tmp_path / "huge.txt")
+    for name in ("long.txt", "long.csv"):
+        (tmp_path / name).write_text("prompt\n" + "a" * (text.LONGEST_TEXT + 1))
+        with pytest.raises(ld.InputError, match="line 2: a text of 1,048,577 characters"):
+            [row.text("prompt") for row in read_prompts(tmp_path / name)]
+    openpyxl.Workbook().save(tmp_path / "packed.xlsx")
+    monkeypatch.setattr(text, "LARGEST_FILE", (tmp_path / "packed.xlsx").stat().st_size)
+    with pytest.raises(ld.InputError, match="packed.xlsx holds"):
+        read_prompts(tmp_path / "packed.xlsx")

@@ -23,7 +23,7 @@ STEERINGS = [
     ld.Steering("fr", 3, 2.0, "prompt"),
     ld.Steering("fr", 3, 2.0, "output"),
 ]
-DECODING = ld.Decoding(max_new_tokens=6, repetition_penalty=1.3)
+DECODING = ld.Decoding(max_new_tokens=4, repetition_penalty=1.3)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@ import jax
 import pytest
 
 from langdims_jax.cli.main import run
-from tests.helpers import ENGLISH
-from tests.scale.jobs import Jobs
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,14 +13,6 @@ def four_devices():
 @pytest.fixture
 def one_copy():
     """Lifts the other tests' limit."""
-
-
-@pytest.fixture(scope="session")
-def jobs(tiny_folder, bert, mt5, corpus, wals, control, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("inputs")
-    control.save(folder / "control")
-    (folder / "prompts.txt").write_text("\n".join(text[:12] for text in ENGLISH), "utf-8")
-    return Jobs(folder, tiny_folder, bert, mt5, corpus, wals)
 
 
 @pytest.fixture(scope="session")

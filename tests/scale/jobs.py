@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import langdims_jax as ld
+from tests.helpers import ENGLISH
 from tests.t5s import assert_same_model
 
 
@@ -51,6 +52,14 @@ class Jobs(NamedTuple):
             name: [name, *own, "--dtype=float32", f"--mesh={mesh}", f"--out={out}/{name}"]
             for name, own in flags.items()
         }
+
+
+@pytest.fixture(scope="session")
+def jobs(tiny_folder, bert, mt5, corpus, wals, control, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    control.save(folder / "control")
+    (folder / "prompts.txt").write_text("\n".join(text[:12] for text in ENGLISH), "utf-8")
+    return Jobs(folder, tiny_folder, bert, mt5, corpus, wals)
 
 
 def assert_agree(name, *outs):

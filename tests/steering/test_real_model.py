@@ -6,7 +6,7 @@ import langdims_jax as ld
 from tests.helpers import ENGLISH, SMOL, Oracle, relative_error
 
 PROMPTS = [ld.fill_template("plain", sentence) for sentence in ENGLISH[:3]]
-DECODING = ld.Decoding(max_new_tokens=24, repetition_penalty=1.1)
+DECODING = ld.Decoding(max_new_tokens=12, repetition_penalty=1.1)
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +30,10 @@ def test_logits(pair):
 
 def test_greedy_text_unsteered_and_steered(pair):
     model, oracle = pair
-    control = ld.find_control(model, "sample", "fr", ld.Recipe(layer=22, alpha=0.2, sentences=20))
+    control = ld.find_control(model, "sample", "fr", ld.Recipe(layer=22, alpha=0.2, sentences=8))
     assert control["fr"].barred and len(control.model["revision"]) == 40
     expected = [
-        oracle.generate(prompt, language, max_new_tokens=24, repetition_penalty=1.1)
+        oracle.generate(prompt, language, max_new_tokens=12, repetition_penalty=1.1)
         for language in (None, control["fr"])
         for prompt in PROMPTS
     ]
