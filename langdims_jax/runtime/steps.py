@@ -100,11 +100,13 @@ class PrefillBatch:
             for size in plan.prefill_sizes
             if self._tokens <= size and self._tiles <= tile_budget(size, plan.tile)
         )
-        # Each tile gathers all its keys, so deep into a long prompt larger tiles do less work.
+        # Each tile gathers all its keys, so deep into a long prompt larger tiles do less work. Half
+        # of them are padding, which costs nothing in a block of its own.
         large = 4 * plan.tile
         deep = max(track.position + count for track, count in self.runs) > _LONG_PROMPT
         if deep and sum(-(-count // large) for _, count in self.runs) <= tile_budget(size, large):
-            plan = dataclasses.replace(plan, tile=large, key_chunk=max(plan.key_chunk, 256))
+            chunk, gathered = max(plan.key_chunk, 256), plan.gather_bytes // 8
+            plan = dataclasses.replace(plan, tile=large, key_chunk=chunk, gather_bytes=gathered)
         return pack(self.runs, size, plan.tile, plan, key_bytes)
 
 

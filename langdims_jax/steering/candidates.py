@@ -20,6 +20,7 @@ _DEPTHS = (0.66, 0.72, 0.59, 0.78, 0.53)
 _STRENGTHS = (1.0, 1.4, 0.7, 1.2, 0.85, 2.0, 0.5)
 _NEURON_FACTORS = (1, 2, 0.5, 4, 0.25)
 _USUAL_ALPHAS = 3
+_CHAT_ALPHA = 1.4  # at the fitted strength, many answers to new questions still start in English
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -136,5 +137,7 @@ def _likeliest_alpha(place: Cell, evidence: Evidence) -> float:
         stats, indices = evidence.means(place).target, derive(evidence, place).indices
         norms = np.linalg.norm(stats.means[:, indices], axis=1)
         return norms[place.layer] / np.linalg.norm(stats.final[indices])
+    if place.method == "distilled" and evidence.recipe.task == "chat":
+        return _CHAT_ALPHA
     # ReCoVeR's shifts add up over the blocks.
     return 1.5 / evidence.model.config.layers if place.method == "recover" else 1.0
