@@ -20,7 +20,8 @@ _DEPTHS = (0.66, 0.72, 0.59, 0.78, 0.53)
 _STRENGTHS = (1.0, 1.4, 0.7, 1.2, 0.85, 2.0, 0.5)
 _NEURON_FACTORS = (1, 2, 0.5, 4, 0.25)
 _USUAL_ALPHAS = 3
-_CHAT_ALPHA = 1.4  # at the fitted strength, many answers to new questions still start in English
+# Below the fitted strength outputs fall back to English, too seldom for a few sentences to show it.
+_DISTILLED_ALPHA, _DISTILLED_SPREAD = 1.2, 0.25  # so from 1 to 1.4
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -80,8 +81,8 @@ class Candidates:
             return places
         if listed:
             return [place._replace(alpha=alpha) for place in places for alpha in listed]
-        if contest.method == "distilled":  # fitted at 1, so it needs only a small step either way
-            strengths = [math.sqrt(strength) for strength in strengths]
+        if contest.method == "distilled":
+            strengths = [strength**_DISTILLED_SPREAD for strength in strengths]
         likeliest = [_likeliest_alpha(place, evidence) for place in places]
         cells = (
             place._replace(alpha=float(f"{strength * alpha:.3g}"))
@@ -137,7 +138,7 @@ def _likeliest_alpha(place: Cell, evidence: Evidence) -> float:
         stats, indices = evidence.means(place).target, derive(evidence, place).indices
         norms = np.linalg.norm(stats.means[:, indices], axis=1)
         return norms[place.layer] / np.linalg.norm(stats.final[indices])
-    if place.method == "distilled" and evidence.recipe.task == "chat":
-        return _CHAT_ALPHA
+    if place.method == "distilled":
+        return _DISTILLED_ALPHA
     # ReCoVeR's shifts add up over the blocks.
     return 1.5 / evidence.model.config.layers if place.method == "recover" else 1.0

@@ -194,10 +194,11 @@ def test_a_known_tokenizer_needs_neither_transformers_nor_torch(model):
 
 
 def test_demo_shows_each_source_unsteered_and_steered(cli, model, tiny):
-    outputs = cli("demo", *model, "--langs=fr")["outputs"]
+    outputs = cli("demo", *model, "--langs=fr", "--compare")["outputs"]
     assert len(outputs) == 3 and not set(outputs) & set(ENGLISH)
     for source, row in outputs.items():
         (plain,) = ld.generate(
             tiny, ld.fill_template("plain", source), decoding=ld.Decoding(32, "\n", 1.1)
         )
-        assert list(row) == ["unsteered", "French"] and row["unsteered"] == plain.strip()
+        assert list(row) == ["unsteered", "French", "French, distilled"]
+        assert row["unsteered"] == plain.strip()
