@@ -45,16 +45,18 @@ def run(values: flags.FlagValues) -> options.Result:
         "flags": options.given_flags(values),
         "versions": versions(),
     }
+    if picture.exists() or table.exists():  # other settings are refused before the wait
+        claim(table, settings, about, taken=True)
+    lens = logit_lens(
+        model,
+        prompt,
+        control,
+        lang,
+        chat=values.chat,
+        allow_other_weights=values.allow_other_weights,
+    )
     with exclusive(table):
         claim(table, settings, about, taken=picture.exists() or table.exists())
-        lens = logit_lens(
-            model,
-            prompt,
-            control,
-            lang,
-            chat=values.chat,
-            allow_other_weights=values.allow_other_weights,
-        )
         save_lens(lens, picture, last=values.last)
     return {"picture": str(picture), "table": str(table), **lens._asdict()}
 

@@ -54,5 +54,6 @@ def entered(values: flags.FlagValues) -> Iterator[bool]:
 
 
 def _replace(values: flags.FlagValues, name: str, local: Callable[[str], str]) -> None:
-    if name in values and (given := values[name].value):
+    # `demo` has a switch with the name of one of `finetune`'s inputs.
+    if name in values and not values[name].boolean and (given := values[name].value):
         values[name].value = local(given) if isinstance(given, str) else list(map(local, given))
