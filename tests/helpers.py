@@ -1,6 +1,7 @@
 """Small random checkpoints, and transformers as the oracle."""
 
 import contextlib
+import re
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,12 @@ class Oracle:
             output = self.model.generate(**tokens, do_sample=False, **options)
         new = output[0, tokens.input_ids.shape[1] :]
         return self.tokenizer.decode(new, skip_special_tokens=True)
+
+
+def code_blocks(page, language):
+    """The examples of a page of the manual, as one text."""
+    text = (Path(__file__).parents[1] / page).read_text("utf-8")
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
 
 
 def relative_error(found, expected):

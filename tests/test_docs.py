@@ -8,6 +8,7 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import command_flags
+from tests.helpers import code_blocks
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -16,18 +17,14 @@ PAGES = {
 }
 
 
-def blocks(page, language):
-    return "\n".join(re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL))
-
-
 def commands(page):
-    lines = blocks(page, "sh").replace("\\\n", "").replace("<model>", "small").splitlines()
+    lines = code_blocks(page, "sh").replace("\\\n", "").replace("<model>", "small").splitlines()
     return [shlex.split(line)[1:] for line in lines if line.startswith("langdims ")]
 
 
 def test_the_python_examples_run(tiny_folder, tmp_path, monkeypatch):
     code = re.sub(
-        r'"HuggingFaceTB/.*?"', repr(str(tiny_folder)), blocks("docs/python.md", "python")
+        r'"HuggingFaceTB/.*?"', repr(str(tiny_folder)), code_blocks("docs/python.md", "python")
     )
     monkeypatch.chdir(tmp_path)
     exec(re.sub(r"layer=\d+", "layer=2", code).replace("[21, 23]", "[2, 3]"), names := {})

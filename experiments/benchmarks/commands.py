@@ -32,8 +32,8 @@ LANGS = ("en", "fr", "ja", "ru", "zh", "ko")
 
 class Inputs:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.corpus = folder, ld.read_corpus(FLAGS.corpus, LANGS, split="devtest")
-        self.columns = {lang: self.corpus[lang] for lang in LANGS}
+        self.folder, corpus = folder, ld.read_corpus(FLAGS.corpus, LANGS, split="devtest")
+        self.columns = {lang: corpus[lang] for lang in LANGS}
 
     def mixed(self, count: int) -> list[tuple[str, str]]:
         """(language, sentence), in each language by turns."""

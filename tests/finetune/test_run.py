@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from langdims_jax.cli.main import command_flags
 from langdims_jax.finetune import batches, loop
 from langdims_jax.finetune.batches import Examples
 from langdims_jax.finetune.stage import Trainee
-from tests.helpers import ENGLISH, FRENCH
+from tests.helpers import ENGLISH, FRENCH, code_blocks
 from tests.t5s import T5Oracle, assert_same_model
 
 ROOT = Path(__file__).parents[2]
@@ -191,9 +190,7 @@ def test_bad_input_is_refused(refused, command, tmp_path):
 
 
 def test_the_manuals_example_runs(mt5, files, tmp_path, monkeypatch):
-    [code] = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/finetuning.md").read_text("utf-8"), re.S
-    )
+    code = code_blocks("docs/finetuning.md", "python")
     given = {
         "google/mt5-base": mt5,
         "pairs.xlsx": files / "pairs.tsv",

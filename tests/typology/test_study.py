@@ -13,6 +13,7 @@ from langdims_jax.typology import batched
 from langdims_jax.typology.folder import StudyFolder
 from langdims_jax.typology.projection import language_tree, tsne_by_value
 from tests.encoders import make_encoder
+from tests.helpers import code_blocks
 from tests.oracles import exact_correlations
 
 
@@ -153,8 +154,7 @@ def test_the_tree_and_the_map_follow_the_data():
 
 
 def test_the_manuals_example_runs(bert, corpus, wals, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "typology.md").read_text("utf-8")
-    [code] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    code = code_blocks("docs/typology.md", "python")
     for name, path in {"google-bert/.*?": bert, "flores101": corpus, "wals": wals}.items():
         code = re.sub(f'"{name}"', repr(str(path)), code)
     monkeypatch.chdir(tmp_path)
