@@ -6,7 +6,7 @@ Names load on first use, so that `langdims --help` and `langdims score` never im
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 if TYPE_CHECKING:
     from langdims_jax.data.corpus import read_corpus as read_corpus

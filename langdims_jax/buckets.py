@@ -19,7 +19,7 @@ CHECKPOINTS = "checkpoints"  # a folder that Orbax reads and writes in its real 
 _UPLOAD_SECONDS = 60.0
 _log = logging.getLogger(__name__)
 _originals: dict[str, str] = {}  # by the local path that stands in for each
-_mirrors: list["_Mirror"] = []
+_mirrors: list[_Mirror] = []
 
 
 def is_url(place: str) -> bool:

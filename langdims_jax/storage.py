@@ -50,7 +50,7 @@ def remove_drafts(path: Path) -> None:
         draft.unlink()
 
 
-def open_array(path: Path) -> "np.ndarray":
+def open_array(path: Path) -> np.ndarray:
     """Maps a .npy file. It is never unpickled."""
     import numpy as np  # kept off the path of --help
 

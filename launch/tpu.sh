@@ -39,12 +39,12 @@ install() {
     # The token travels as a file, so that no command line or log shows it.
     (umask 077 && printf '%s' "${HF_TOKEN:-}" >"$scratch/token")
     tar -czf "$scratch/langdims.tgz" --exclude=__pycache__ -C "$scratch" token \
-        -C "$root" langdims_jax experiments setup.cfg pyproject.toml README.md
+        -C "$root" langdims_jax experiments setup.cfg pyproject.toml README.md .python-version
     to_workers langdims.tgz
-    # The images' own Python is older than 3.11.
+    # uv fetches the Python that .python-version names, since the images' own is older.
     on_workers "rm -rf langdims && mkdir -m 700 langdims && tar -xzf langdims.tgz -C langdims \
 && rm langdims.tgz && cd langdims && python3 -m pip install --quiet --user uv \
-&& python3 -m uv venv --quiet --python 3.13 && python3 -m uv pip install --quiet -p .venv '.[tpu]'"
+&& python3 -m uv venv --quiet && python3 -m uv pip install --quiet -p .venv '.[tpu]'"
 }
 
 check_job() {

@@ -57,7 +57,7 @@ def compare_translation(folder: Path, beams: int) -> None:
     for rows in map(int, FLAGS.peer_rows):
         peer = spawn("finetune_sides.generate", folder, "", **job, beams=beams, size=rows // beams)
         show(f"transformers, batch {rows // beams}", peer)
-        same = sum(map(str.__eq__, ours["outputs"], peer["outputs"]))
+        same = sum(map(str.__eq__, ours["outputs"], peer["outputs"], strict=True))
         print(
             f"    whole process {peer['process'] / ours['process']:.2f}x; {same} outputs identical"
         )

@@ -57,7 +57,8 @@ def compare(folder: Path, cache: str) -> None:
         command = show(
             "the whole sweep command", spawn("sides.sweep_command", folder, cache, **arguments)
         )
-        print(f"  {sum(map(str.__eq__, command['outputs'], ours['outputs']))} outputs identical")
+        same = sum(map(str.__eq__, command["outputs"], ours["outputs"], strict=True))
+        print(f"  {same} outputs identical")
     peers = [
         show(
             f"transformers, {order}, batch {size}",

@@ -76,7 +76,7 @@ def define_prompt_flags(values: flags.FlagValues) -> None:
     define(text, "out", None, "The JSON Lines file to write. Without it, outputs are printed.")
 
 
-def prompt_rows(values: flags.FlagValues, columns: Sequence[str]) -> list["Row"]:
+def prompt_rows(values: flags.FlagValues, columns: Sequence[str]) -> list[Row]:
     if bool(values.prompts) == bool(values.prompt):
         raise InputError("Give either --prompts or --prompt.")
     if values.batch_size is not None:
@@ -177,13 +177,13 @@ def fields_of(
     return {name: values[name].value for name in names if name in values and name not in without}
 
 
-def open_model(values: flags.FlagValues) -> "LanguageModel":
+def open_model(values: flags.FlagValues) -> LanguageModel:
     from langdims_jax.runtime.model import LanguageModel
 
     return LanguageModel(values.model, **model_options(values))
 
 
-def open_any_model(values: flags.FlagValues) -> "AnyModel":
+def open_any_model(values: flags.FlagValues) -> AnyModel:
     from langdims_jax.runtime import encoder_model
 
     return encoder_model.open_any_model(values.model, **model_options(values))
@@ -191,7 +191,7 @@ def open_any_model(values: flags.FlagValues) -> "AnyModel":
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return ["  ".join(map(str.rjust, row, widths, strict=True)) for row in rows]
 
 
 def as_path(text: str) -> Path:

@@ -62,7 +62,7 @@ class Lexicon:
             if _holds(target, word)
         )
 
-    def preferring(self, counts: Mapping[tuple[str, str], int]) -> "Lexicon":
+    def preferring(self, counts: Mapping[tuple[str, str], int]) -> Lexicon:
         return Lexicon(
             {
                 term: sorted(words, key=lambda word: -counts.get((word, term), 0))

@@ -125,7 +125,9 @@ def _back_translate(
     )
     reverse = run(stage, start, training, where)
     sources = _translate_to(where / "sources.jsonl", reverse, data.monolingual, num_beams=1)
-    return [pair for pair in map(Pair, sources, data.monolingual) if pair.source.strip()]
+    return [
+        pair for pair in map(Pair, sources, data.monolingual, strict=True) if pair.source.strip()
+    ]
 
 
 def _main_stage(data: Data, start: TranslationModel, synthetic: Sequence[Pair]) -> Stage:

@@ -41,7 +41,7 @@ class Bootstrap:
     def estimate(self, name: str) -> Estimate:
         return _summarise(self._scores[name])
 
-    def lead_over(self, other: "Bootstrap", name: str) -> Estimate:
+    def lead_over(self, other: Bootstrap, name: str) -> Estimate:
         """The paired difference from another set of outputs for the same sources."""
         assert self.sources == other.sources
         return _summarise(self._scores[name] - other._scores[name])

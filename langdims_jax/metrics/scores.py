@@ -124,7 +124,7 @@ def score(
     n = len(outputs)
     absent = [None] * n
     rest = references or absent, sources or absent, prompts or absent, [lid_model] * n
-    judgements = list(map(judge, outputs, codes, *rest))
+    judgements = list(map(judge, outputs, codes, *rest, strict=True))
     scores = pool(np.sum([each.counts for each in judgements], axis=0))
     if references is None:
         return dataclasses.replace(scores, bleu=None, acc_x_bleu=None, corpus_bleu=None, chrf=None)

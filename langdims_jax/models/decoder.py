@@ -71,7 +71,7 @@ class Attention(nnx.Module):
 
     def __call__(self, x: Hidden, attend: Attend, angles: Rotation, tap: Tap) -> Hidden:
         config = self.config
-        projected = map(tap, (Site.QUERY, Site.KEY, Site.VALUE), self.qkv(x))
+        projected = map(tap, (Site.QUERY, Site.KEY, Site.VALUE), self.qkv(x), strict=True)
         queries, keys, values = (y.reshape(len(x), -1, config.head_dim) for y in projected)
         if config.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -89,7 +89,7 @@ class GatedMlp(nnx.Module):
         self.down = Linear({f"{name}.down_proj": width}, units, bias=bias, sharded_axis=1)
 
     def __call__(self, x: Hidden, tap: Tap) -> Hidden:
-        gate, up = map(tap, (Site.GATE, Site.UP), self.gate_up(x))
+        gate, up = map(tap, (Site.GATE, Site.UP), self.gate_up(x), strict=True)
         return tap(Site.DOWN, self.down(tap(Site.ACTIVATION, self.activation(gate)) * up)[0])
 
 

@@ -17,14 +17,14 @@ class Sentences(NamedTuple):
     @classmethod
     def join(
         cls, ids: Sequence[Sequence[int]], added: Sequence[Sequence[int]], unknown: int | None
-    ) -> "Sentences":
+    ) -> Sentences:
         tokens = np.fromiter(itertools.chain.from_iterable(ids), np.int32)
         is_text = ~np.fromiter(itertools.chain.from_iterable(added), bool)
         lengths = np.array([len(each) for each in ids], int)
         return cls(tokens, is_text, lengths, int(np.count_nonzero(tokens == unknown)))
 
     @classmethod
-    def of(cls, ids: Sequence[Sequence[int]]) -> "Sentences":
+    def of(cls, ids: Sequence[Sequence[int]]) -> Sentences:
         return cls.join(ids, [[0] * sum(map(len, ids))], unknown=None)
 
     @property

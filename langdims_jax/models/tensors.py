@@ -31,7 +31,7 @@ class Tensors:
     def read(self, name: str) -> np.ndarray:
         return self.readers[name]()
 
-    def renamed(self, rename: Callable[[str], str | None]) -> "Tensors":
+    def renamed(self, rename: Callable[[str], str | None]) -> Tensors:
         """The same tensors under new names, without those that get none."""
         stored = {new: name for name in self.shapes if (new := rename(name))}
         return Tensors(

@@ -7,7 +7,7 @@ import concurrent.futures
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +18,6 @@ from langdims_jax.models.tensors import Tensors
 
 MODEL_AXIS = "model"
 _ALIGNMENT = 64
-Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +44,7 @@ def count_parameters(blueprint: object) -> int:
     return sum(math.prod(shape) for weight in weights for shape in weight.shapes.values())
 
 
-def fill(blueprint: Tree, tensors: Tensors, dtype: np.dtype, mesh: Mesh) -> Tree:
+def fill[Tree](blueprint: Tree, tensors: Tensors, dtype: np.dtype, mesh: Mesh) -> Tree:
     """Replaces each `Weight` in `blueprint` with its array, placed on `mesh`."""
     weights, structure = jax.tree.flatten(blueprint)
     _check_tensors(weights, tensors)

@@ -17,7 +17,7 @@ class Picture(NamedTuple):
     width: int  # in CSS pixels
 
     @classmethod
-    def of(cls, caption: str, figure: Figure) -> "Picture":
+    def of(cls, caption: str, figure: Figure) -> Picture:
         encoded = base64.b64encode(render(figure)).decode()
         return cls(caption, f"data:image/png;base64,{encoded}", round(96 * figure.get_figwidth()))
 

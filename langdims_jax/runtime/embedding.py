@@ -39,7 +39,9 @@ def embed(
     if isinstance(sentences, str) or not len(sentences):
         raise InputError("Give a list of one or more sentences.")
     batches = tokenise(model, sentences, lang, pooling)
-    return np.concatenate(list(map(finish, batches, launch(model, batches, pooling))), 1)
+    return np.concatenate(
+        list(map(finish, batches, launch(model, batches, pooling), strict=True)), 1
+    )
 
 
 def tokenise(

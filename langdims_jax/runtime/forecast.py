@@ -27,7 +27,7 @@ class Machine(NamedTuple):
     backend: str
 
     @classmethod
-    def here(cls) -> "Machine":
+    def here(cls) -> Machine:
         return cls(jax.device_count(), hardware.device_bytes(), jax.default_backend())
 
 

@@ -3,21 +3,18 @@
 import concurrent.futures
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from langdims_jax.runtime import hosts
 from langdims_jax.runtime.model import Model
 
-Copy = TypeVar("Copy", bound=Model)
-Share = TypeVar("Share")
-Item = TypeVar("Item")
 _FEWEST_ROWS = 16  # a step on fewer is no faster, so they are not worth loading another copy
 _ROUND = 128  # results that a copy makes between two exchanges among hosts
 
 
-def deal(items: Sequence[Item], model: Model, run: int = 1) -> list[list[Item]]:
+def deal[Item](items: Sequence[Item], model: Model, run: int = 1) -> list[list[Item]]:
     """A share for each copy that is worth using. Runs of neighbours stay together."""
     count = max(1, min(model.shape.data, len(items) // _FEWEST_ROWS))
     run = max(1, min(run, len(items) // count))
@@ -27,7 +24,7 @@ def deal(items: Sequence[Item], model: Model, run: int = 1) -> list[list[Item]]:
     return shares
 
 
-def spread(
+def spread[Copy: Model, Share](
     model: Copy,
     shares: Sequence[Share],
     work: Callable[[Copy, Share], Iterable[Sequence[Any]]],
@@ -56,7 +53,7 @@ def spread(
         yield from hosts.in_rounds(lambda: itertools.chain(*pool.map(take, own)))
 
 
-def _as_finished(
+def _as_finished[Item](
     pool: concurrent.futures.Executor, streams: Iterable[Iterator[Item]]
 ) -> Iterator[Item]:
     pending = {pool.submit(next, stream, None): stream for stream in streams}

@@ -21,7 +21,7 @@ class Sampler(NamedTuple):
     top_p: np.float32
 
     @classmethod
-    def of(cls, decoding: Decoding) -> "Sampler":
+    def of(cls, decoding: Decoding) -> Sampler:
         return cls(
             np.float32(decoding.repetition_penalty),
             np.float32(decoding.temperature) if decoding.temperature else None,

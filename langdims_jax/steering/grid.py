@@ -22,16 +22,16 @@ class Cell(NamedTuple):
     sentences: int | None = None
     seed: int | None = None
 
-    def without(self, *axes: str) -> "Cell":
+    def without(self, *axes: str) -> Cell:
         return self._replace(**dict.fromkeys(axes))  # type: ignore[arg-type]
 
     @property
-    def contest(self) -> "Cell":
+    def contest(self) -> Cell:
         """What the cells that compete for the best setting have in common."""
         return self.without("layer", "alpha", "k", "anchor")
 
     @property
-    def pattern(self) -> "Cell":
+    def pattern(self) -> Cell:
         """What the cells that write the same values have in common."""
         return self.without("layer", "alpha")
 

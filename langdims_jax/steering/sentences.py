@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.recipe import METHODS, Recipe
 
 CorpusLike = str | os.PathLike[str] | Corpus | Mapping[str, Sequence[str]]
-Item = TypeVar("Item")
 Tokens = tuple[tuple[int, ...], ...]
 KOJIMA_LANGUAGES = ("en", "de", "fr", "es", "zh", "ja")
 
@@ -128,7 +126,7 @@ class Sentences:
             sentences = [sentence for sentence in sentences if sentence not in held]
         return self._encode(sentences[:count], code)
 
-    def _split(self, items: Sequence[Item], seed: int) -> tuple[list[Item], list[Item]]:
+    def _split[Item](self, items: Sequence[Item], seed: int) -> tuple[list[Item], list[Item]]:
         """Those to measure and those held out. A small corpus gives up a quarter for tuning."""
         recipe, items = self._recipe, _shuffled(items, seed)
         spare = max(len(items) - recipe.sentences, len(items) // 4) if self._holds_out else 0
@@ -143,7 +141,7 @@ class Sentences:
         return usable
 
 
-def _shuffled(items: Sequence[Item], seed: int) -> list[Item]:
+def _shuffled[Item](items: Sequence[Item], seed: int) -> list[Item]:
     """Without repeats, so that a held-out sentence is never also measured."""
     unique = list(dict.fromkeys(items))
     return [unique[index] for index in np.random.default_rng(seed).permutation(len(unique))]

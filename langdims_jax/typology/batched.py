@@ -74,7 +74,7 @@ class Stack:
     def compare(self, sets: Sequence[Sequence[Group]]) -> Iterator[dict[Pair, PairScore]]:
         """The scores of all pairs within each set, some sets at a time. Hosts share the sets."""
         own = np.array_split(np.arange(len(sets)), jax.process_count())[jax.process_index()]
-        found = self._compare([sets[index] for index in own])
+        found = self._compare([sets[index] for index in own.tolist()])
 
         def take() -> list[list[list]]:
             return [

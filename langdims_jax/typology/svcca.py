@@ -163,7 +163,7 @@ _principal_basis = jax.jit(principal_basis)
 
 
 def _centred_pair(a: ArrayLike, b: ArrayLike, names: Sequence[str]) -> tuple[Centred, Centred]:
-    first, second = map(centre, (a, b), names)
+    first, second = map(centre, (a, b), names, strict=True)
     if len(first) != len(second):
         raise InputError(
             f"Each row must be the same sample in both matrices. {names[0]} has {len(first)} rows. "

@@ -24,7 +24,7 @@ class Null(NamedTuple):
     arrangements: list[int]  # by feature
 
     @classmethod
-    def of(cls, design: Design, within_families: bool, draws: int, seed: int) -> "Null":
+    def of(cls, design: Design, within_families: bool, draws: int, seed: int) -> Null:
         blocks = [lang.wals.family if within_families else "" for lang in design.languages]
         real = [list(feature.values.values()) for feature in design.features]
         moves = (shuffles.permutation(blocks, seed, draw) for draw in range(draws))

@@ -127,7 +127,10 @@ def test_a_lexicon_accepts_several_words_and_whole_words_only(tmp_path):
 def test_scores_are_sacrebleus(lang, references, tokenize):
     references, outputs = references[:20], [text[3:] + text[:5] for text in references[:20]]
     found = evaluate(
-        list(map(Pair, ENGLISH, references)), {"model": outputs, "copy": references}, lang, None
+        list(map(Pair, ENGLISH, references, strict=True)),
+        {"model": outputs, "copy": references},
+        lang,
+        None,
     )
     scores = {name: x["value"] for name, x in found["scores"]["model"].items()}
     assert scores["bleu"] == pytest.approx(
@@ -146,5 +149,5 @@ def test_scores_are_sacrebleus(lang, references, tokenize):
 def test_rouge_and_the_nearest_sentence():
     assert rouge("あいうえ", "いあうえお") == pytest.approx([8 / 9, 2 / 7, 6 / 9])
     assert rouge("", "あ") == [0, 0, 0]
-    train = list(map(Pair, ENGLISH, FRENCH))
+    train = list(map(Pair, ENGLISH, FRENCH, strict=True))
     assert nearest_translations(train, [ENGLISH[7][2:], ENGLISH[3] + "!"]) == [FRENCH[7], FRENCH[3]]

@@ -18,7 +18,7 @@ from langdims_jax.runtime.t5_model import barred_tokens
 from tests.helpers import ENGLISH, FRENCH, relative_error
 from tests.t5s import T5Oracle, make_t5
 
-PAIRS = list(map(Pair, ENGLISH, FRENCH))
+PAIRS = list(map(Pair, ENGLISH, FRENCH, strict=True))
 
 
 class Trainee:

@@ -38,7 +38,7 @@ def test_states_and_means_match_transformers(kind, folders):
     for final_norm in (False, True):
         expected = np.stack([oracle.mean(text, TAGS[kind], final_norm) for text in TEXTS], 1)
         found = ld.embed(model, TEXTS, "fra", ld.Pooling(final_norm))
-        assert max(map(relative_error, found, expected)) < 1e-5
+        assert max(map(relative_error, found, expected, strict=True)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_decoder_is_pooled_without_its_bos(tiny, oracle):
     normed = ld.embed(tiny, ENGLISH[:20], pooling=ld.Pooling(final_norm=True))
     for row in (0, 19):
         states = oracle.states(oracle.tokenizer(ENGLISH[row]).input_ids)[:-1, 1:]
-        assert max(map(relative_error, found[:, row], states.mean(1))) < 1e-4
+        assert max(map(relative_error, found[:, row], states.mean(1), strict=True)) < 1e-4
         last = oracle.model.model.norm(torch.tensor(states[-1])).detach().numpy()
         assert relative_error(normed[-1, row], last.mean(0)) < 1e-4
 

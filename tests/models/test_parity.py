@@ -82,7 +82,7 @@ def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):
 def test_layers_count_from_the_embedding_and_none_is_normalised(tiny, oracle):
     states, expected = ld.hidden_states(tiny, LONG), oracle.states(LONG)[:-1]
     assert states.shape == expected.shape == (5, 1000, 64)
-    assert max(map(relative_error, states, expected)) < 1e-4
+    assert max(map(relative_error, states, expected, strict=True)) < 1e-4
 
 
 def test_bfloat16_stays_close(tiny_folder, oracle):

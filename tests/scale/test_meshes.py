@@ -53,7 +53,7 @@ def test_copies_are_loaded_only_for_work_that_needs_them(tiny_folder, monkeypatc
 
 def test_training_splits_weights_and_moments(mt5):
     stage, mesh = (
-        Stage("", [], list(map(Pair, ENGLISH, FRENCH))),
+        Stage("", [], list(map(Pair, ENGLISH, FRENCH, strict=True))),
         devices.make_mesh(MeshShape(1, 4)),
     )
     trainee = Trainee(stage, ld.TranslationModel(mt5, "float32"), ld.Training(), mesh)

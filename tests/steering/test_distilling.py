@@ -18,7 +18,7 @@ def made_up_lessons(model, count):
         return model.encode([template.format(text[:20]) for text in ENGLISH[:count]])
 
     answers = (tokens[1:15] for tokens in model.encode(FRENCH[:count]))
-    return list(map(Lesson, encode("Say this: {}"), encode("In French, {}:"), answers))
+    return list(map(Lesson, encode("Say this: {}"), encode("In French, {}:"), answers, strict=True))
 
 
 @pytest.mark.parametrize(

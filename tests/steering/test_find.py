@@ -29,7 +29,7 @@ def oracle_means(oracle, sentences):
 def test_streamed_means_match_float64_over_unpadded_sentences(tiny, oracle):
     sentences = [*FRENCH[:40], " ".join(FRENCH[:20]), "Oui", *FRENCH[40:]]
     stats, expected = measure(tiny, tiny.encode(sentences)), oracle_means(oracle, sentences)
-    assert max(map(relative_error, [*stats.means, stats.final], expected)) < 1e-4
+    assert max(map(relative_error, [*stats.means, stats.final], expected, strict=True)) < 1e-4
 
 
 def test_means_are_float32_under_a_bfloat16_model(tiny_folder):
@@ -89,7 +89,9 @@ def scripted_tuning(scripts):
                     )
 
     cells = [Cell("paper", "parallel", "fr", layer, 1.0) for layer in range(len(scripts))]
-    return tuning.tune(ScriptedRunner(), cells, list(map(Example, ENGLISH[:20], FRENCH)))[1]
+    return tuning.tune(
+        ScriptedRunner(), cells, list(map(Example, ENGLISH[:20], FRENCH[:20], strict=True))
+    )[1]
 
 
 def test_loops_single_words_and_copies_cannot_win():

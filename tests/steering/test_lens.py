@@ -24,11 +24,13 @@ def test_each_layer_is_read_through_the_final_norm_and_head(tiny, oracle, contro
         torch.no_grad(),
     ):
         states = torch.tensor(oracle.states(oracle.tokenizer(prompt).input_ids)[:-1]).float()
-        expected = oracle.model.lm_head(oracle.model.model.norm(states)).softmax(-1).max(-1)
+        expected = oracle.model.lm_head(oracle.model.model.norm(states)).softmax(-1)
     steering = (control, "fr") if steered else ()
     lens = ld.logit_lens(tiny, prompt, *steering)
-    assert lens.token_ids == expected.indices.tolist() and len(lens.positions) > 256
-    np.testing.assert_allclose(lens.probabilities, expected.values, rtol=1e-3)
+    best, chosen = expected.amax(-1), expected.gather(-1, torch.tensor(lens.token_ids)[..., None])
+    # Another token may win only at a tie: within float32's rounding of a probability.
+    assert (best - chosen[..., 0]).max() <= np.finfo(np.float32).eps and len(lens.positions) > 256
+    np.testing.assert_allclose(lens.probabilities, best, rtol=1e-3)
     assert "".join(lens.inputs) == f"<s>{prompt}"
     assert ld.logit_lens(tiny, prompt, *steering, last=3).tokens == [
         row[-3:] for row in lens.tokens

@@ -53,7 +53,7 @@ class SweepFolder:
                 raise InputError(f"{self._file}, line {number} is damaged; delete it.") from error
 
     @classmethod
-    def claim(cls, path: Path, settings: Fields, run: Fields) -> "SweepFolder":
+    def claim(cls, path: Path, settings: Fields, run: Fields) -> SweepFolder:
         """Begins a sweep, or takes up one with the same `settings`, which a run may add to."""
         if (path / RECORD).exists():
             folder = cls(path)
