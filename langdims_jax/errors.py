@@ -1,5 +1,7 @@
 """The one error that a user can cause."""
 
+NOT_FINITE_STATES = "The model's states hold NaN or infinity; its weights may be damaged."
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause; the command line prints it and exits with 2."""

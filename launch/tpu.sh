@@ -41,10 +41,12 @@ install() {
     tar -czf "$scratch/langdims.tgz" --exclude=__pycache__ -C "$scratch" token \
         -C "$root" langdims_jax experiments setup.cfg pyproject.toml README.md .python-version
     to_workers langdims.tgz
+    # PyTorch reads the default mT5, which has no safetensors.
     # uv fetches the Python that .python-version names, since the images' own is older.
     on_workers "rm -rf langdims && mkdir -m 700 langdims && tar -xzf langdims.tgz -C langdims \
 && rm langdims.tgz && cd langdims && python3 -m pip install --quiet --user uv \
-&& python3 -m uv venv --quiet && python3 -m uv pip install --quiet -p .venv '.[tpu]'"
+&& python3 -m uv venv --quiet && python3 -m uv pip install --quiet -p .venv --torch-backend=cpu \
+'.[tpu,pytorch]'"
 }
 
 check_job() {

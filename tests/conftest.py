@@ -58,14 +58,16 @@ def control(tiny):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command that must succeed, and returns its JSON result."""
+    """Runs a command that must finish, and returns its JSON result."""
 
     def succeed(*arguments):
         capsys.readouterr()
         status = run([*arguments, "--json"])
         captured = capsys.readouterr()
-        assert status == 0, captured.err
-        return json.loads(captured.out)
+        assert status != 2, captured.err
+        result = json.loads(captured.out)
+        assert status == bool(result.get("failed"))  # no control works on a random model
+        return result
 
     return succeed
 

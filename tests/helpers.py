@@ -1,5 +1,6 @@
 """Small random checkpoints, and transformers as the oracle."""
 
+import codecs
 import contextlib
 import re
 from pathlib import Path
@@ -8,12 +9,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from langdims_jax.data.downloads import SAMPLE
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
 ENGLISH = (SAMPLE / "en.txt").read_text(encoding="utf-8").splitlines()
 FRENCH = (SAMPLE / "fr.txt").read_text(encoding="utf-8").splitlines()
 
@@ -118,7 +121,15 @@ class Oracle:
                 hooks.enter_context(self._at_layer(language.layer).register_forward_hook(hook))
             output = self.model.generate(**tokens, do_sample=False, **options)
         new = output[0, tokens.input_ids.shape[1] :]
-        return self.tokenizer.decode(new, skip_special_tokens=True)
+        return self.text(new)
+
+    def text(self, tokens):
+        """Without the first bytes of a last character."""
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        pieces = "".join(self.tokenizer.convert_ids_to_tokens(tokens[-3:]))
+        ending = bytes(BYTES.get(letter, 0) for letter in pieces)
+        is_cut = codecs.utf_8_decode(ending, "replace", False)[1] < len(ending)
+        return text[:-1] if is_cut else text
 
 
 def code_blocks(page, language):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from langdims_jax.runtime.outputs import locked
+from langdims_jax.store.lock import locked
 from tests.scale.jobs import assert_agree
 
 LOCKS = {
@@ -22,7 +22,7 @@ LOCKS = {
     "sweep": "sweep.json",
     "embed": "vectors",
     "typology": "study.json",
-    "finetune": "metrics.json",
+    "finetune": "metrics.json.meta.json",
 }
 
 
@@ -41,7 +41,7 @@ def test_a_second_run_and_a_full_disk_change_no_result(name, jobs, cli, refused,
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     cli(*jobs.commands(whole, "1x1")[name])
     command = jobs.commands(cut, "1x1")[name]
-    with locked(str(cut / name / LOCKS[name])):
+    with locked(cut / name / LOCKS[name]):
         assert "Another run is writing" in refused(*command)
     largest = max(path.stat().st_size for path in whole.rglob("*") if path.is_file())
     with room_for(largest * 3 // 4):

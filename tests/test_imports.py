@@ -6,8 +6,8 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "langdims_jax"
 LEVELS = [
     {"errors"},
-    {"storage"},
-    {"buckets", "data"},
+    {"store"},
+    {"data"},
     {"models"},
     {"metrics", "runtime"},
     {"steering", "typology", "finetune"},

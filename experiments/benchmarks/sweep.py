@@ -15,7 +15,7 @@ import workload
 from absl import app, flags, logging
 from processes import show, spawn
 
-from langdims_jax.storage import cache_folder
+from langdims_jax.store.cache import cache_folder
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hub id or a folder.")

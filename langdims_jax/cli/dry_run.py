@@ -28,7 +28,8 @@ def run(values: flags.FlagValues, command: str) -> options.Result:
         model = open_any_model(*named)
         found = forecast.of_embedding(model, mesh, machine)
     elif command == "finetune":
-        sizes = values.batch_size, values.accumulate, values.max_length
+        length = values.max_length if values["max_length"].present else forecast.PROMPT_TOKENS
+        sizes = values.batch_size, values.accumulate, length
         found = forecast.of_training(model := TranslationModel(*named), mesh, machine, *sizes)  # type: ignore[assignment]
     else:
         model = (TranslationModel if command == "translate" else LanguageModel)(*named)  # type: ignore[assignment]

@@ -14,7 +14,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model", "corpus", "out")
 
-    from langdims_jax.storage import open_array
+    from langdims_jax.store.files import open_array
     from langdims_jax.typology.vectors import embed_corpus
 
     paths = embed_corpus(

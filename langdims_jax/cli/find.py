@@ -67,6 +67,7 @@ def run(values: flags.FlagValues) -> options.Result:
         "method": method,
         "setting": control.record["settings"]["setting"],
         "languages": languages,
+        "failed": [code for code, each in languages.items() if each["works"] is False],
     }
 
 

@@ -12,7 +12,6 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_model_flags(values)
     define, text = options.definer(values), flags.DEFINE_string
     define(text, "prompt", None, "The text to read; \\n is a newline.")
-    define(flags.DEFINE_bool, "chat", False, "Wrap the prompt in the model's chat template.")
     define(text, "out", None, "A folder for lens.png and lens.csv, or a .png, .svg or .pdf file.")
     define(flags.DEFINE_integer, "last", 24, "The picture shows this many positions, from the end.")
     options.define_control_flags(values)
@@ -26,37 +25,24 @@ def run(values: flags.FlagValues) -> options.Result:
     table, prompt = picture.with_suffix(".csv"), options.with_newlines(values.prompt)
 
     from langdims_jax.report.lens import save_lens
-    from langdims_jax.runtime.outputs import claim, exclusive, versions
     from langdims_jax.steering.control import load_control
     from langdims_jax.steering.edits import Steering
+    from langdims_jax.steering.generation import uses_chat
     from langdims_jax.steering.lens import logit_lens
+    from langdims_jax.store.record import claim
 
     model = options.open_model(values)
     control = load_control(options.as_path(values.control)) if values.control else None
     lang = Steering(control.resolve(values.lang), **overrides) if control else values.lang
-    settings = {"prompt": prompt, "chat": values.chat, "control": control and control.digest()}
-    settings |= {
-        "steering": str(lang),
-        "model": model.checkpoint.fingerprint,
-        "dtype": model.dtype.name,
-    }
-    about = {
-        "model": model.describe(),
-        "flags": options.given_flags(values),
-        "versions": versions(),
-    }
-    if picture.exists() or table.exists():  # other settings are refused before the wait
-        claim(table, settings, about, taken=True)
-    lens = logit_lens(
-        model,
-        prompt,
-        control,
-        lang,
-        chat=values.chat,
-        allow_other_weights=values.allow_other_weights,
+    chat, other_weights = uses_chat(control, values.chat), values.allow_other_weights
+    settings = {"prompt": prompt, "chat": chat, "control": control and control.digest()}
+    identity = model.identify(
+        settings | {"steering": str(lang)}, {"flags": options.given_flags(values)}
     )
-    with exclusive(table):
-        claim(table, settings, about, taken=picture.exists() or table.exists())
+    with claim(table, identity, results=[table, picture]):
+        lens = logit_lens(
+            model, prompt, control, lang, chat=chat, allow_other_weights=other_weights
+        )
         save_lens(lens, picture, last=values.last)
     return {"picture": str(picture), "table": str(table), **lens._asdict()}
 

@@ -29,6 +29,7 @@ COMMANDS = {
     "finetune": "Train mT5 or another T5 to translate, from a few hundred sentence pairs or more.",
     "translate": "Translate with a fine-tuned model.",
 }
+_BOM = "\ufeff"
 _OPERANDS = {"svcca": ("A.npy", "B.npy")}
 
 
@@ -53,7 +54,7 @@ def run(arguments: Sequence[str]) -> int:
         if {"-h", "--help"}.intersection(rest):
             print(_help(name, values))
             return 0
-        _, *extra = values([name, *rest])
+        _, *extra = values([name, *_with_flagfiles(values, rest)])
         operands = _OPERANDS.get(name, ())
         if unexpected := extra[len(operands) :]:
             raise InputError(f"Unexpected argument {unexpected[0]!r}. Write flags as --flag=value.")
@@ -77,7 +78,20 @@ def run(arguments: Sequence[str]) -> int:
     if speaks:
         result = options.with_given_places(result)
         print(json.dumps(result, ensure_ascii=False) if values.json else render(result))
-    return 0
+    return int(bool(result.get("failed")))
+
+
+def _with_flagfiles(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
+    try:
+        "".join(arguments).encode()
+        lines = values.read_flags_from_files(arguments, force_gnu=True)
+    except UnicodeError as error:
+        raise InputError("The command line or a flagfile is not UTF-8 text.") from error
+    if not any(line.startswith(_BOM) for line in lines):
+        return lines
+    # absl takes a file's byte-order mark for part of its first line, even if that is a comment.
+    kept = (line for line in lines if not re.match(rf"{_BOM}\s*($|#|//)", line))
+    return _with_flagfiles(values, [line.removeprefix(_BOM) for line in kept])
 
 
 def _explain(error: Exception) -> str | None:

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from langdims_jax import buckets
-from langdims_jax.errors import InputError, require_range
+from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.pooling import Pooling
 from langdims_jax.steering.recipe import POSITIONS
+from langdims_jax.store import buckets
 
 if TYPE_CHECKING:
-    from langdims_jax.data.tables import Row
     from langdims_jax.runtime.encoder_model import AnyModel
     from langdims_jax.runtime.model import LanguageModel
 
@@ -69,28 +68,6 @@ def with_given_places(value: Any) -> Any:
     return buckets.original(value) if isinstance(value, str) else value
 
 
-def define_prompt_flags(values: flags.FlagValues) -> None:
-    define, text = definer(values), flags.DEFINE_string
-    define(text, "prompts", None, "A text file with a prompt a line, or a table with `prompt`.")
-    define(flags.DEFINE_multi_string, "prompt", None, "A prompt; repeatable.")
-    define(text, "out", None, "The JSON Lines file to write. Without it, outputs are printed.")
-
-
-def prompt_rows(values: flags.FlagValues, columns: Sequence[str]) -> list[Row]:
-    if bool(values.prompts) == bool(values.prompt):
-        raise InputError("Give either --prompts or --prompt.")
-    if values.batch_size is not None:
-        require_range("batch_size", values.batch_size, 1)
-
-    from langdims_jax.data.prompts import read_prompts
-    from langdims_jax.data.tables import Row
-
-    if values.prompts:
-        return read_prompts(as_path(values.prompts), columns)
-    typed = enumerate(values.prompt, 1)
-    return [Row(Path("--prompt"), number, {columns[0]: text}) for number, text in typed]
-
-
 def define_vector_flags(values: flags.FlagValues) -> None:
     define, text = definer(values), flags.DEFINE_string
     define(text, "corpus", None, "A folder, a table, sample, flores101 or flores200.")
@@ -98,7 +75,7 @@ def define_vector_flags(values: flags.FlagValues) -> None:
     define(flags.DEFINE_list, "langs", None, "The languages. By default, all that can be used.")
     define(flags.DEFINE_integer, "sentences", None, "Use only the first so many sentences.")
     define(flags.DEFINE_bool, "final_norm", False, "Pass the last layer through the final norm.")
-    define(flags.DEFINE_bool, "skip_first_token", False, "For decoders that have no BOS.")
+    define(flags.DEFINE_bool, "skip_first_token", None, "Default: for decoders without BOS.")
 
 
 def pooling_from(values: flags.FlagValues) -> Pooling:
@@ -125,6 +102,7 @@ def define_decoding_flags(values: flags.FlagValues, usual: Decoding) -> None:
 
 def define_control_flags(values: flags.FlagValues) -> None:
     define, text = definer(values), flags.DEFINE_string
+    define(flags.DEFINE_bool, "chat", None, "Use the chat template. Default: as the control did.")
     define(text, "control", None, "A control file from `langdims find`.")
     define(text, "lang", None, "The language to steer into, unless a row has its own `lang`.")
     define(flags.DEFINE_integer, "layer", None, "Edit at this layer rather than the control's.")

@@ -2,15 +2,19 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
 from langdims_jax.cli import options
+from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError
 from langdims_jax.steering.recipe import TASKS
 
 _LABELS = {
     "acc": "ACC",
+    "reference_acc": "ACC of refs",
     "bleu": "BLEU",
     "acc_x_bleu": "A×B",
     "corpus_bleu": "corpus BLEU",
@@ -23,17 +27,25 @@ _LABELS = {
     "looping": "looping %",
     "copied": "copied %",
     "too_short": "too short %",
+    "cut": "cut %",
 }
 
 
 def define_flags(values: flags.FlagValues) -> None:
     define, text = options.definer(values), flags.DEFINE_string
-    define(text, "generations", None, "JSON Lines from `langdims generate`, or another table.")
+    define(text, "generations", None, "What `generate` wrote, another table, or an output a line.")
+    define(
+        flags.DEFINE_list,
+        "references",
+        None,
+        "Text files with each output's reference on its line.",
+    )
     define(text, "lang", None, "The wanted language, for rows with no `lang` of their own.")
     define(flags.DEFINE_enum, "task", TASKS[0], TASKS, "For chat, the line-level pass rate.")
     define(text, "output_field", "output", "The field with the model's text.")
     define(text, "reference_field", "reference", "The field with the right translation.")
     define(text, "source_field", "source", "The field to detect copies of; failing that, `prompt`.")
+    define(text, "corpus", None, "Text to identify a language by. Default: the references.")
     define(text, "lid_model", None, "A fastText model such as lid.176.bin. Default: lid.176.ftz.")
 
 
@@ -41,44 +53,79 @@ def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "generations")
 
     from langdims_jax.data.languages import language_code
-    from langdims_jax.data.prompts import read_columns, row_language
+    from langdims_jax.data.prompts import row_language
     from langdims_jax.metrics.answers import score_answers
     from langdims_jax.metrics.scores import score
-    from langdims_jax.runtime.outputs import is_unfinished, versions
+    from langdims_jax.store.generations import Output
+    from langdims_jax.store.identity import versions
 
-    path = options.as_path(values.generations)
     default = language_code(values.lang) if values.lang else None
-    if is_unfinished(path):
-        raise InputError(f"{path} is unfinished. Run its generate command again to complete it.")
-    if not (rows := read_columns(path, [values.output_field])):
-        raise InputError(f"{path} is empty.")
-
-    def column(flag: str) -> list[str] | None:
-        """A field that was asked for, or that any row has, must be in every row."""
-        name = getattr(values, flag)
-        used = values[flag].present or any(row.text(name) is not None for row in rows)
-        return [row.required_text(name) for row in rows] if used else None
-
+    rows, references = _read(values)
     langs = [row_language(row) or default for row in rows]
     if None in langs:
         raise InputError(f"{rows[langs.index(None)].place} has no `lang`; give --lang.")
     if default and (others := sum(lang != default for lang in langs)):
         logging.getLogger(__name__).warning("%d rows are scored in their own `lang`.", others)
-    outputs, codes = (
-        [row.required_text(values.output_field) for row in rows],
-        list(filter(None, langs)),
-    )
-    prompts, lid_model = [row.text("prompt") for row in rows], values.lid_model
-    lid_model = lid_model and options.as_path(lid_model)
+    outputs, codes = [x.required_text(values.output_field) for x in rows], list(filter(None, langs))
+    reasons = [row.text("finish_reason") for row in rows]
+    if all(reasons):
+        outputs = list(map(Output, outputs, filter(None, reasons), strict=True))
+    prompts = [row.text("prompt") or "" for row in rows]
+    judging = {
+        "corpus": values.corpus,
+        "lid_model": values.lid_model and options.as_path(values.lid_model),
+    }
+    scores: Any
     if values.task == "chat":
-        asked = [prompt or "" for prompt in prompts]
-        scores = dataclasses.asdict(score_answers(outputs, codes, asked, lid_model=lid_model))
+        scores = score_answers(outputs, codes, prompts, **judging)
     else:
-        given = column("reference_field"), column("source_field")
-        scores = dataclasses.asdict(
-            score(outputs, codes, *given, prompts=prompts, lid_model=lid_model)
-        )
-    return {**scores, "flags": values.flag_values_dict(), "versions": versions()}
+        references = references or _column(rows, values["reference_field"])
+        sources = _column(rows, values["source_field"], several=False)
+        scores = score(outputs, codes, references, sources, prompts=prompts, **judging)
+    about = {"flags": options.given_flags(values), "versions": versions()}
+    return dataclasses.asdict(scores) | about
+
+
+def _read(values: flags.FlagValues) -> tuple[list[Row], list[Any] | None]:
+    """The rows, and the references of each if they have files of their own."""
+    from langdims_jax.data.prompts import has_header, read_columns
+    from langdims_jax.data.records import read_json
+    from langdims_jax.data.tables import is_table
+    from langdims_jax.data.text import read_lines
+    from langdims_jax.store.generations import is_unfinished
+    from langdims_jax.store.record import record_path
+
+    path, field = options.as_path(values.generations), values.output_field
+    files = list(map(options.as_path, values.references or ()))
+    if is_unfinished(path):
+        raise InputError(f"{path} is unfinished. Run its generate command again to complete it.")
+    if record_path(path).exists():
+        rows = list(read_json(path))
+    elif is_table(path) or has_header(path, [field]):
+        rows = read_columns(path, [field])
+    else:  # a blank line is an empty output
+        lines = read_lines(path, at_least=len(read_lines(files[0])) if files else 0)
+        if lines and lines[0].startswith('{"'):
+            raise InputError(f"{path} seems to hold JSON Lines; name it {path.stem}.jsonl.")
+        rows = [Row(path, number, {field: line}) for number, line in enumerate(lines, 1)]
+    if not rows:
+        raise InputError(f"{path} is empty.")
+    streams = [read_lines(file, at_least=len(rows)) for file in files]
+    for file, lines in zip(files, streams, strict=True):
+        if len(lines) != len(rows):
+            raise InputError(f"{path} has {len(rows)} outputs, but {file} has {len(lines)} lines.")
+    return rows, list(zip(*streams, strict=True))
+
+
+def _column(rows: Sequence[Row], flag: flags.Flag, several: bool = True) -> list[Any] | None:
+    """None if no row has the field and it was not asked for."""
+    name = str(flag.value)
+    if all(row.value(name) is None for row in rows):
+        return [rows[0].required_text(name)] if flag.present else None
+    return [
+        row.value(name) if several and isinstance(row.value(name), list) else row.text(name)
+        for row in rows
+    ]
 
 
 def render(result: options.Result) -> str:
@@ -86,7 +133,10 @@ def render(result: options.Result) -> str:
     lines = [
         f"{'outputs':<12}{result['n']:>7}",
         *(f"{_LABELS[k]:<12}{result[k]:7.2f}" for k in known),
+        f"The language was identified by {result['identifier']}.",
     ]
     if result.get("bleu", 0) is None:
-        lines.append("BLEU and chrF need references; name them with --reference_field.")
+        lines.append("BLEU and chrF need references; give --references or --reference_field.")
+    elif result.get("unreferenced"):
+        lines.append(f"BLEU and chrF leave out {result['unreferenced']} rows with no reference.")
     return "\n".join(lines)

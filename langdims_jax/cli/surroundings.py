@@ -1,18 +1,21 @@
 """What any command may run in: several hosts, buckets, and the profiler."""
 
+import _thread
 import contextlib
 import logging
+import sys
+import threading
 from collections.abc import Callable, Iterator
 
 from absl import flags
 
-from langdims_jax import buckets
 from langdims_jax.cli import options
+from langdims_jax.store import buckets
 
 _OUTPUTS = ("out", "warmup_out", "embeddings")
 _INPUTS = (  # noqa: SIM905
-    "model other_model control corpus prompts generations test validation wals lid_model "
-    "warmup_corpus lexicon monolingual compare"
+    "model other_model control corpus prompts generations references test validation wals "
+    "lid_model warmup_corpus lexicon monolingual compare"
 ).split()
 
 
@@ -33,7 +36,7 @@ def entered(values: flags.FlagValues) -> Iterator[bool]:
         if not (speaks := hosts.is_leader()):
             logging.getLogger("langdims_jax").setLevel(logging.ERROR)
 
-    with contextlib.ExitStack() as stack:
+    with _keeping_interrupts(), contextlib.ExitStack() as stack:
 
         def local_output(place: str) -> str:
             if given.get("dry_run") or not (is_distributed or buckets.is_url(place)):
@@ -51,6 +54,24 @@ def entered(values: flags.FlagValues) -> Iterator[bool]:
 
             stack.enter_context(jax.profiler.trace(options.as_path(values.profile)))
         yield speaks
+
+
+@contextlib.contextmanager
+def _keeping_interrupts() -> Iterator[None]:
+    """Python drops what a finaliser or a garbage-collection callback raises, and JAX has one."""
+    usual = sys.unraisablehook
+
+    def hook(lost: sys.UnraisableHookArgs) -> None:
+        if lost.exc_type is KeyboardInterrupt:  # a moment later, or it would be lost in this hook
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        else:
+            usual(lost)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
 
 
 def _replace(values: flags.FlagValues, name: str, local: Callable[[str], str]) -> None:

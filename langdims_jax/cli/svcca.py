@@ -12,6 +12,7 @@ from langdims_jax.typology.analysis import VARIANCE
 def define_flags(values: flags.FlagValues) -> None:
     define = options.definer(values)
     define(flags.DEFINE_float, "variance", VARIANCE, "The share of variance to keep.")
+    define(flags.DEFINE_bool, "rows_are_samples", False, "Accept matrices that seem transposed.")
     define(flags.DEFINE_string, "layer", None, "For files from `embed`: a layer, or one for each.")
 
 
@@ -21,10 +22,12 @@ def run(values: flags.FlagValues, *files: str) -> options.Result:
         raise InputError("--layer takes one layer, or one for each file.")
 
     from langdims_jax.runtime.devices import enable_compilation_cache
-    from langdims_jax.storage import open_array
+    from langdims_jax.store.files import open_array
     from langdims_jax.typology.svcca import svcca
+    from langdims_jax.typology.vectors import aligned_rows
 
-    arrays = [open_array(options.as_path(file)) for file in files]
+    paths = list(map(options.as_path, files))
+    arrays = list(map(open_array, paths))
     if layers and all(array.ndim != 3 for array in arrays):
         raise InputError("--layer is for files of shape (layers + 1, sentences, width).")
     for side, file in enumerate(files):
@@ -35,7 +38,11 @@ def run(values: flags.FlagValues, *files: str) -> options.Result:
             require_range(f"The layer of {file}", layer, 0, len(arrays[side]) - 1)
             arrays[side] = arrays[side][layer]
     enable_compilation_cache()
-    found = svcca(arrays[0], arrays[1], values.variance, names=files)
+    if layers:
+        rows = aligned_rows(paths, list(map(len, arrays)))
+        arrays = [array[each] for array, each in zip(arrays, rows, strict=True)]
+    is_sure = values.rows_are_samples or bool(layers)
+    found = svcca(arrays[0], arrays[1], values.variance, names=files, rows_are_samples=is_sure)
     return dataclasses.asdict(found) | {"correlations": found.correlations.tolist()}
 
 

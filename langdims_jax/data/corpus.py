@@ -1,20 +1,33 @@
 """Reads a corpus: a folder of files named by language, or a table with a column a language."""
 
 import dataclasses
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from langdims_jax.data import folders
 from langdims_jax.data.downloads import locate
-from langdims_jax.data.languages import find_language, language_code, language_key, language_name
-from langdims_jax.data.tables import TABLE_SUFFIXES, Row, read_table
-from langdims_jax.data.text import read_lines
+from langdims_jax.data.languages import (
+    ENGLISH,
+    closest_names,
+    find_language,
+    is_language,
+    language_code,
+    language_key,
+    language_name,
+)
+from langdims_jax.data.prompts import read_columns
+from langdims_jax.data.rows import HeaderScore, Row
+from langdims_jax.data.tables import TABLE_KINDS, MissingHeader, is_table, read_table
+from langdims_jax.data.text import read_lines, stream_lines
 from langdims_jax.errors import InputError
+from langdims_jax.store.identity import digest
 
 _DEFAULT_SPLITS = ("train", "dev")
-# FLORES-200 has two files for each of fa and ak. The second is read only when it is named.
-_SHARED_CODES = (("pes_Arab", "prs_Arab"), ("aka_Latn", "twi_Latn"))
+_TEXT_COLUMNS = ("text", "sentence")  # of a table that holds one language, as in FLORES+
+_GLANCE = 100  # rows that show what a file holds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +43,9 @@ class Corpus:
 
     def has(self, code: str) -> bool:
         return any(line.strip() for line in self.lines.get(code, ()))
+
+    def digest(self) -> str:
+        return digest({code: list(lines) for code, lines in self.lines.items()})
 
     def pairs(self, source: str, target: str) -> list[tuple[str, str]]:
         """The aligned sentences of two languages, where both have text."""
@@ -67,30 +83,35 @@ class Corpus:
                 )
 
 
-def corpus_languages(corpus: str | os.PathLike[str], split: str | None = None) -> list[str]:
-    """The languages of a corpus, as it names them."""
+def corpus_languages(
+    corpus: str | os.PathLike[str],
+    split: str | None = None,
+    preferred: Sequence[str] = _DEFAULT_SPLITS,
+) -> list[str]:
+    """The languages of a corpus, as it names them. Of a language's varieties, the plain one."""
     path = locate(os.fspath(corpus))
+    tables, names = [path], []
     if path.is_dir():
-        # "txt" and "dev" are language codes too, so look for files that differ in one part only.
-        sets: dict[Path, list[str]] = {}
-        for file in _text_files(path):
-            for name, rest in _name_parts(file):
-                if find_language(name) and (not split or _in_split(file, split)):
-                    sets.setdefault(rest, []).append(name)
-        names = max(sets.values(), key=len, default=[])
-    else:
-        rows = _read_rows(
-            path, lambda cells: len(set(map(find_language, cells)) - {None}), "any language"
+        listed = (folders.visible_files(path, split, kind) for kind in (False, True))
+        names = max(map(folders.file_languages, listed), key=len)
+        tables = [] if names[1:] else folders.split_tables(path, split, preferred)
+    for table in tables[:1]:
+        found = _read_rows(
+            table,
+            lambda cells: len(set(map(language_key, filter(is_language, cells)))),
+            "any language",
         )
-        names = [name for name in rows[0].fields if find_language(name) and _has_words(rows, name)]
+        rows = list(itertools.islice(found, _GLANCE))
+        columns = dict.fromkeys(name for row in rows for name in row.columns)
+        names = [x for x in columns if is_language(x) and _has_words(rows, x)] or names
     if not names:
         raise InputError(f"{path} has no files or columns that are named by language.")
-    return names
+    return [name for name in names if name in closest_names(language_code(name), names)]
 
 
 def _has_words(rows: Sequence[Row], column: str) -> bool:
     """Keeps a column of row labels, `id` or `no`, from passing as Indonesian or Norwegian."""
-    cells = (str(row.fields.get(column) or "").strip() for row in rows)
+    cells = (str(row.columns.get(column) or "").strip() for row in rows)
     return any(cell and not re.fullmatch(r"[!-~]*\d[!-~]*", cell) for cell in cells)
 
 
@@ -112,119 +133,131 @@ def read_corpus(
         any_name: take names that are no known language as they are.
     """
     path = locate(os.fspath(corpus))
-    names = list(langs)
-    required = [(language_key if any_name else language_code)(lang) for lang in names]
-    codes = list(dict.fromkeys(required + [language_code(lang) for lang in optional]))
+    required = {(language_key if any_name else language_code)(lang): lang for lang in langs}
+    wanted = required | {code: x for x in optional if (code := language_code(x)) not in required}
     if path.is_dir():
-        found = _read_folder(path, _text_files(path, names), codes, split, preferred)
+        found = _read_folder(path, wanted, split, preferred)
     else:
-        found = _read_columns(path, codes)
+        found = _read_tatoeba(path) or _read_columns([path], wanted)
     for code in required:
         if code not in found.lines:
             kind = f"file named like {code}.txt" if path.is_dir() else f"column named like {code}"
             where = f" in the split {split!r}" if split else ""
             raise InputError(f"{path} has no {language_name(code)}{where}: no {kind}.")
-        if not found[code]:
+        if not found.has(code):
             raise InputError(f"The corpus is empty: {found.origins[code]} has no sentences.")
     return found
 
 
 def _read_folder(
-    folder: Path,
-    texts: Sequence[Path],
-    codes: Sequence[str],
-    split: str | None,
-    preferred: Sequence[str],
+    folder: Path, wanted: Mapping[str, str], split: str | None, preferred: Sequence[str]
 ) -> Corpus:
-    # Each language's files, by what is left of their path without the language.
-    named: dict[str, dict[Path, Path]] = {}
-    for file in texts:
-        if split and not _in_split(file, split):
-            continue
-        for name, rest in _name_parts(file):
-            if (code := language_key(name)) not in codes:
-                continue
-            if (other := named.setdefault(code, {}).setdefault(rest, file)) != file:
-                raise InputError(f"{folder}: {other} and {file} name one language.")
-    # Files that belong together come first, so that train.en is never paired with test.fr.
-    common = set.intersection(*map(set, named.values())) if named else set()
-    chosen = {
-        code: folder / _pick(folder, code, [files[rest] for rest in common or files], preferred)
-        for code, files in named.items()
-    }
-    return Corpus(
-        {code: read_lines(path) for code, path in chosen.items()},
-        {code: str(path) for code, path in chosen.items()},
-    )
+    def files(tables: bool) -> dict[str, Path]:
+        listed = folders.visible_files(folder, split, tables)
+        return folders.language_files(folder, listed, wanted, preferred)
+
+    if chosen := files(tables=False):
+        if len(chosen) == 1 and (pairs := _read_tatoeba(*chosen.values())):
+            return pairs
+        lines = {code: _read_sentences(path) for code, path in chosen.items()}
+    elif (chosen := files(tables=True)) and (found := _read_text_columns(chosen)):
+        lines = found
+    else:
+        return _read_columns(folders.split_tables(folder, split, preferred), wanted)
+    return Corpus(lines, {code: str(path) for code, path in chosen.items()})
 
 
-def _name_parts(file: Path) -> Iterator[tuple[str, Path]]:
-    parts = file.name.split(".")
-    for part in parts:
-        is_pair = "-" in part and set(part.split("-")) & set(parts)  # as in train.en-de.de
-        if not is_pair:
-            yield part, file.parent / ".".join(other for other in parts if other != part)
-
-
-def _text_files(folder: Path, wanted: Sequence[str] = ()) -> list[Path]:
-    """Visible files, as far as two folders down, where FLORES keeps them."""
-    paths = (path for depth in range(3) for path in folder.glob("[!.]*/" * depth + "[!.]*"))
-    texts = (path for path in paths if path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES)
-    files = sorted(path.relative_to(folder) for path in texts)
-    for usual, other in _SHARED_CODES:
-        is_other = other[:3] in (name.strip().casefold().partition("_")[0] for name in wanted)
-        kept, hidden = (other, usual) if is_other else (usual, other)
-        if any(kept in file.name for file in files):
-            files = [file for file in files if hidden not in file.name]
-    return files
-
-
-def _in_split(file: Path, split: str) -> bool:
-    return split.casefold() in re.split(r"[./]", file.as_posix().casefold())
-
-
-def _pick(folder: Path, code: str, files: list[Path], preferred: Sequence[str]) -> Path:
-    depth = min(len(file.parts) for file in files)
-    files = [file for file in files if len(file.parts) == depth]
-    for split in preferred:
-        files = [file for file in files if _in_split(file, split)] or files
-    if len(files) > 1:
-        names = ", ".join(sorted(map(str, files)))
+def _read_sentences(path: Path) -> list[str]:
+    lines = read_lines(path)
+    head = list(itertools.islice(filter(None, lines), _GLANCE))
+    if 2 * sum("\t" in line for line in head) > len(head):
         raise InputError(
-            f"{folder} has several {language_name(code)} files ({names}); name a split."
+            f"{path} has columns, not a sentence a line. Name their languages in a first row, "
+            "and give that file itself as the corpus."
         )
-    return files[0]
+    return lines
 
 
-def _read_rows(path: Path, header_score: Callable[[Sequence[str]], int], wanted: str) -> list[Row]:
-    if path.suffix.lower() not in TABLE_SUFFIXES:
+def _read_tatoeba(path: Path) -> Corpus | None:
+    """As in fra.txt, whose lines are English, French and the credit, between tabs."""
+    name = path.name.partition(".")[0]
+    if is_table(path) or not is_language(name):
+        return None
+    if not re.match(r"[^\t]+\t[^\t]+\tCC", next(stream_lines(path), "")):
+        return None
+    rows = [line.split("\t") + [""] for line in read_lines(path)]
+    codes = ENGLISH, language_code(name)
+    lines = {code: [row[side].strip() for row in rows] for side, code in enumerate(codes)}
+    return Corpus(lines, dict.fromkeys(codes, str(path)))
+
+
+def _read_text_columns(tables: Mapping[str, Path]) -> dict[str, list[str]] | None:
+    """A table for each language. Rows with the same ids are aligned by them."""
+    lines, first_ids = {}, None
+    for code, path in tables.items():
+        try:
+            rows = read_columns(path, _TEXT_COLUMNS)
+        except MissingHeader:
+            return None
+        if not rows or not (named := [x for x in _TEXT_COLUMNS if rows[0].value(x) is not None]):
+            return None
+        texts, ids = (
+            [(row.text(named[0]) or "").strip() for row in rows],
+            [x.text("id") for x in rows],
+        )
+        first_ids, by_id = first_ids or ids, dict(zip(ids, texts, strict=True))
+        is_keyed = len(by_id) == len(rows) == len(first_ids) and by_id.keys() == set(first_ids)
+        lines[code] = [by_id[key] for key in first_ids] if is_keyed else texts
+    return lines
+
+
+def _read_rows(path: Path, header_score: HeaderScore, wanted: str) -> Iterator[Row]:
+    try:
+        rows = read_table(path, header_score, f"a column for {wanted}")
+    except MissingHeader as error:
+        if is_table(path):
+            raise
         raise InputError(
-            f"{path} is not a table ({', '.join(TABLE_SUFFIXES)}). For text files named by "
-            "language, give their folder."
-        )
-    if not (rows := read_table(path, header_score, f"a column for {wanted}")):
+            f"{path} is not a table ({', '.join(TABLE_KINDS)}) with a column for {wanted}. If it "
+            "has columns, name their languages in a first row. If it has a sentence a line, give "
+            "the folder that holds a file for each language."
+        ) from error
+    if not (first := next(rows, None)):
         raise InputError(f"The corpus is empty: {path} has no rows.")
-    return rows
+    return itertools.chain([first], rows)
 
 
-def _read_columns(path: Path, codes: Sequence[str]) -> Corpus:
-    rows = _read_rows(
-        path,
-        lambda cells: len(set(map(language_key, cells)).intersection(codes)),
-        " or ".join(map(language_name, codes)),
-    )
-    columns: dict[str, str] = {}
-    for name in dict.fromkeys(name for row in rows for name in row.fields):
-        if (code := language_key(name)) not in codes:
-            continue
-        if columns.setdefault(code, name) != name:
-            raise InputError(f"{path}: the columns {columns[code]} and {name} name one language.")
-        labels = [find_language(row.text(name) or "") for row in rows[:20]]
-        if all(labels) and code in labels:
+def _read_columns(paths: Sequence[Path], wanted: Mapping[str, str]) -> Corpus:
+    """Only the wanted columns are kept, so memory holds little more than their text."""
+
+    def columns_of(names: Sequence[str]) -> dict[str, list[str]]:
+        return {code: found for code, x in wanted.items() if (found := closest_names(x, names))}
+
+    described = " or ".join(map(language_name, wanted))
+    lines: dict[str, list[str]] = {}  # by column
+    layouts: dict[tuple[str, ...], list[str]] = {}
+    count = 0
+    for path in paths:
+        for row in _read_rows(path, lambda cells: len(columns_of(cells)), described):
+            if (names := tuple(row.columns)) not in layouts:
+                layouts[names] = list(itertools.chain(*columns_of(names).values()))
+                lines = {name: [""] * count for name in layouts[names]} | lines
+            for name, column in lines.items():
+                column.append((row.text(name) or "").strip() if name in layouts[names] else "")
+            count += 1
+
+    found, origins = {}, {}
+    for code, chosen in columns_of(list(lines)).items():
+        # Rows may differ in how they name a column, as long as none has both.
+        if both := next((x for own in layouts if len(x := sorted({*chosen} & {*own})) > 1), None):
             raise InputError(
-                f"{path} labels rows by language; it needs a column for each language."
+                f"{paths[0]}: the columns {' and '.join(both[::-1])} name one language."
             )
-    return Corpus(
-        {code: [(row.text(name) or "").strip() for row in rows] for code, name in columns.items()},
-        {code: f"{path}, column {name}" for code, name in columns.items()},
-    )
+        found[code] = list(map("".join, zip(*(lines[name] for name in chosen), strict=True)))
+        origins[code] = f"{paths[0]}, column {chosen[0]}"
+    for code, column in found.items():
+        if all(labels := [find_language(text) for text in column[:20]]) and code in labels:
+            raise InputError(
+                f"{paths[0]} labels rows by language; it needs a column for each language."
+            )
+    return Corpus(found, origins)

@@ -5,12 +5,14 @@ import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from langdims_jax.data.text import read_lines
 from langdims_jax.errors import InputError
-from langdims_jax.storage import cache_folder
+from langdims_jax.store.cache import cache_folder
+from langdims_jax.store.files import publish_folder
 
 SAMPLE, QUESTIONS = Path(__file__).parent / "sample", Path(__file__).parent / "questions"
 CORPORA = ("sample", "flores101", "flores200")
@@ -21,6 +23,13 @@ RELEASES = {
     "flores101": "https://dl.fbaipublicfiles.com/flores101/dataset/flores101_dataset.tar.gz",
     "flores200": "https://dl.fbaipublicfiles.com/nllb/flores200_dataset.tar.gz",
     "wals": "https://github.com/cldf-datasets/wals/archive/refs/tags/v2020.4.tar.gz",
+}
+
+# Those that are on public record. GitHub does not keep the bytes of an archive stable.
+SHA256 = {
+    "alt": "05f7b31b517d4c4e074bb7fb57277758c0e3e15d1ad9cfc5727e9bce79b07bbd",
+    "flores101": "49fa80207b09fcc0eca8253ed13303b3a0ae0f16081af862601c73ac76f2cba6",
+    "flores200": "b8b0b76783024b85797e5cc75064eb83fc5288b41e9654dabc7be6ae944011f6",
 }
 
 # The dimensions paper cites WMT18, which has no French.
@@ -50,6 +59,8 @@ def _fetch(name: str) -> Path:
             archive, unpacked = Path(work, "archive"), Path(work, "unpacked")
             try:
                 pooch.HTTPDownloader(progressbar=True)(RELEASES[name], archive, None)
+                if name in SHA256 and pooch.file_hash(archive) != SHA256[name]:
+                    raise OSError("it is cut short or altered, as its SHA-256 is not the known one")
                 if RELEASES[name].endswith(".zip"):
                     shutil.unpack_archive(archive, unpacked, "zip")
                 else:
@@ -61,7 +72,7 @@ def _fetch(name: str) -> Path:
                     f"Could not fetch {RELEASES[name]}: {error}. Try again, or unpack it yourself "
                     "and give that folder."
                 ) from error
-            unpacked.rename(folder)
+            publish_folder(unpacked, folder)
     return folder
 
 
@@ -82,6 +93,7 @@ def fetch_test_set(name: str, source: str, target: str) -> list[tuple[str, str]]
     for dataset in (DATASETS[each] for each in names):
         if direction in dataset.langpairs:
             try:
+                _fetch_archives(dataset)
                 files = (
                     dataset.get_source_file(direction),
                     dataset.get_reference_files(direction)[0],
@@ -98,3 +110,17 @@ def fetch_test_set(name: str, source: str, target: str) -> list[tuple[str, str]]
                 raise InputError(f"{files[0]} or {files[1]} is cut short; delete both.")
             return [pair for pair in zip(sources, references, strict=True) if all(pair)]
     return []
+
+
+def _fetch_archives(dataset: Any) -> None:
+    """sacrebleu keeps an archive that fails its checksum, and would take it as good next time."""
+    import pooch
+
+    try:
+        dataset.maybe_download()
+    except BaseException:
+        for url, md5 in zip(dataset.data, dataset.md5 or (), strict=False):
+            archive = Path(dataset._rawdir, dataset._get_tarball_filename(url))
+            if archive.exists() and pooch.file_hash(archive, "md5") != md5:
+                archive.unlink()
+        raise

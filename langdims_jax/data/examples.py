@@ -1,17 +1,19 @@
 """Test sets: translation pairs from a corpus or from sacrebleu, or a table of any task."""
 
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from langdims_jax.data import folders
 from langdims_jax.data.corpus import read_corpus
 from langdims_jax.data.downloads import RELEASES, fetch_test_set, is_test_set, locate
-from langdims_jax.data.languages import find_language, language_name
-from langdims_jax.data.prompts import read_columns, row_language
-from langdims_jax.data.tables import TABLE_SUFFIXES, MissingHeader, Row
+from langdims_jax.data.languages import find_language, is_language, language_name
+from langdims_jax.data.prompts import has_header, read_columns, row_language
+from langdims_jax.data.rows import Row
+from langdims_jax.data.tables import MissingHeader, is_table
 from langdims_jax.errors import InputError
 
 PUBLIC_SET_SIZE = 100  # as in the dimensions paper
@@ -22,7 +24,7 @@ class Example(NamedTuple):
     source: str
     reference: str | None
     dataset: str = "corpus"
-    fields: Mapping[str, str] | None = None  # a task table's row, for the template
+    row: Row | None = None  # of a task's table, for the template
 
     @property
     def place(self) -> str:
@@ -98,10 +100,13 @@ def _read_files(name: str, wanted: Wanted) -> dict[str, list[Example]]:
 def _task_rows(path: Path, wanted: Wanted) -> Iterator[tuple[Row, str]]:
     """Each row of a table with sources, or of a folder of such tables, and its language."""
     only = wanted.codes[0] if len(wanted.codes) == 1 else None
-    named = {file: find_language(file.stem) for file in sorted(path.glob("*"))}
-    tables = (
-        {path: only} if path.is_file() else {file: code for file, code in named.items() if code}
-    )
+    tables = {path: only}
+    if path.is_dir():
+        named = {file: file.name.partition(".")[0] for file in sorted(path.glob("*"))}
+        tables = {
+            x: find_language(name) for x, name in named.items() if is_table(x) and is_language(name)
+        }
+        tables = tables or dict.fromkeys(folders.split_tables(path, None, wanted.splits), only)
     for table, default in tables.items():
         for row in _rows_with_sources(table, wanted):
             if not (code := row_language(row) or default):
@@ -110,15 +115,17 @@ def _task_rows(path: Path, wanted: Wanted) -> Iterator[tuple[Row, str]]:
 
 
 def _rows_with_sources(path: Path, wanted: Wanted) -> list[Row]:
-    if path.suffix.lower() not in TABLE_SUFFIXES:
+    columns = wanted.source_field, wanted.reference_field
+    if not is_table(path) and not has_header(path, columns):
         return []
     try:
-        rows = read_columns(path, [wanted.source_field, wanted.reference_field])
+        rows = read_columns(path, columns)
     except MissingHeader:
         return []
     # A corpus may have a `source` column too, which says where each pair came from.
-    is_corpus = rows and wanted.source_lang in map(find_language, rows[0].fields)
-    return [] if is_corpus else rows
+    is_corpus = rows and wanted.source_lang in map(find_language, rows[0].columns)
+    is_task = rows and any(rows[0].value(column) is not None for column in columns)
+    return rows if is_task and not is_corpus else []
 
 
 def _example(row: Row, dataset: str, wanted: Wanted) -> Example:
@@ -127,4 +134,4 @@ def _example(row: Row, dataset: str, wanted: Wanted) -> Example:
     )
     if not source or not reference:
         raise InputError(f"{row.place}: the {'reference' if source else 'source'} is empty.")
-    return Example(source, reference, dataset, row.texts)
+    return Example(source, reference, dataset, row)

@@ -1,29 +1,47 @@
-"""Reads text files."""
+"""Reads text files, plain or gzipped, and says what kind of text a string is."""
 
+import functools
+import gzip
 import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from langdims_jax.errors import InputError
 
-LARGEST_FILE = 1 << 30  # bytes; a file is read whole, and takes several times that in memory
+LARGEST_FILE = 1 << 30  # bytes; what is wanted of a file is held in memory
 LONGEST_TEXT = 1 << 20  # characters of one line or cell
+THINK, THOUGHT = "<think>", "</think>"
 # Thai, Lao, Tibetan and Myanmar; Khmer; kana; Han; Yi.
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u31ff\u3400-\u9fff\ua000-\ua48f]")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 text without its byte-order mark, with every line ending in \\n."""
+def kind_of(path: Path) -> str:
+    """The file's extension in lower case, apart from a .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def opener(path: Path) -> functools.partial:
+    return functools.partial(gzip.open if path.suffix.lower() == ".gz" else open, path)
+
+
+def stream_lines(path: Path) -> Iterator[str]:
+    """UTF-8 lines without a byte-order mark. Whatever ended one is now \\n, and U+2028 is text."""
     try:
         require_readable_size(path, path.stat().st_size)
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
-    return text
+        with opener(path)("rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            size = 0
+            for number, line in enumerate(iter(lambda: file.readline(LARGEST_FILE), ""), 1):
+                if (size := size + len(line)) >= LARGEST_FILE:
+                    require_readable_size(path, size + 1)
+                if _NOT_TEXT.search(line):
+                    raise InputError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
+                yield line
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"Cannot read {path}: {getattr(error, 'strerror', '') or error}."
+        ) from error
 
 
 def require_readable_size(path: Path, size: int) -> None:
@@ -43,14 +61,20 @@ def require_readable_length(path: Path, line: int, text: str) -> str:
     return text
 
 
-def read_lines(path: Path) -> list[str]:
-    """Stripped lines, blank ones included, up to the last that has text."""
-    # Not splitlines, which also splits at U+2028 and would shift aligned files.
-    text = read_text(path).rstrip()
-    lines = enumerate(text.split("\n") if text else (), 1)
-    return [require_readable_length(path, number, line.strip()) for number, line in lines]
+def read_lines(path: Path, at_least: int = 0) -> list[str]:
+    """Stripped lines, blank ones included. Those at the end count only up to `at_least` lines."""
+    numbered = enumerate(stream_lines(path), 1)
+    lines = [require_readable_length(path, number, line.strip()) for number, line in numbered]
+    while len(lines) > at_least and not lines[-1]:
+        lines.pop()
+    return lines
 
 
 def is_unspaced(text: str) -> bool:
     """Whether half of its letters or more are of a script that puts no spaces between words."""
     return 2 * len(_UNSPACED.findall(text)) >= max(1, sum(map(str.isalpha, text)))
+
+
+def without_reasoning(output: str) -> str:
+    """What a model says once it has thought; nothing if it was cut off while thinking."""
+    return output.rpartition(THOUGHT)[2].partition(THINK)[0]

@@ -12,9 +12,11 @@ from tokenizers import Tokenizer as Pipeline
 from langdims_jax.finetune.pairs import Pair
 from langdims_jax.models.t5 import Grid
 from langdims_jax.models.tokenizer import shorten
+from langdims_jax.runtime.devices import round_up
 from langdims_jax.runtime.packing import PADDING
 
 _CHUNK = 50_000
+_SHORTEST_ROW = 64  # a batch's rows double from this, so that a few long pairs do not slow the rest
 _READ_AHEAD = 20_000  # pairs of a large corpus that are tokenised before training starts
 # The first size of batch, over the mean, and the ratio of each to the last. Every size is compiled,
 # so close ones pay only where padding is dear and the run long: on a CPU, with this many pairs.
@@ -63,8 +65,12 @@ class Examples:
         """Every token that a batch can hold, padding included."""
         if self.is_lazy:
             return np.arange(self._vocabulary)
-        used = (np.flatnonzero(np.bincount(side.tokens.ravel())) for side in self._sides)
+        used = (np.flatnonzero(np.bincount(np.concatenate(side.tokens))) for side in self._sides)
         return np.unique(np.concatenate([[0, self._start], *used]))
+
+    @property
+    def longest_target(self) -> int:
+        return int(self._sides[1].lengths.max())
 
     def by_length(self) -> Int[np.ndarray, " pairs"]:
         return np.argsort(self._sides[1].lengths, kind="stable")
@@ -88,10 +94,13 @@ class Examples:
             for hand in hands
         )
         growth = self._growth ** max(0, math.ceil(math.log(fullest, self._growth)))
+        length = round_up(max(int(x.lengths[indices].max()) for x in self._sides), [_SHORTEST_ROW])
         source, target = (
             Grid(*(np.reshape(x, (*shape, *x[0].shape)) for x in zip(*grids, strict=True)))
             for side, size in zip(self._sides, usual, strict=True)
-            for grids in [[side.grid(hand, rows, size * growth) for hand in hands]]
+            for grids in [
+                [side.grid(hand, rows, min(length, side.longest), size * growth) for hand in hands]
+            ]
         )
         labels, places = target.tokens, target.places
         is_first = places % target.cells.shape[-1] == 0
@@ -103,30 +112,32 @@ class Examples:
 
 class _Side:
     def __init__(self, texts: list[str], pipeline: Pipeline, max_length: int, stride: int) -> None:
-        self._texts, self._pipeline, self.cut = texts, pipeline, 0
-        self.tokens = np.zeros((len(texts), max_length), np.int32)
+        self._texts, self._pipeline, self._most, self.cut = texts, pipeline, max_length, 0
+        self.tokens = [np.zeros(0, np.int32)] * len(texts)
         self.lengths = np.zeros(len(texts), int)  # 0 until a text is tokenised
         self.tokenise(np.arange(0, len(texts), stride))
         self.mean_length = self.lengths[::stride].mean()
         self.longest = max_length if stride > 1 else int(self.lengths.max())
 
     def tokenise(self, indices: Int[np.ndarray, " texts"]) -> None:
-        new, most = indices[self.lengths[indices] == 0].tolist(), self.tokens.shape[1]
+        new, most = indices[self.lengths[indices] == 0].tolist(), self._most
         for first in range(0, len(new), _CHUNK):
             chunk = new[first : first + _CHUNK]
             encodings = self._pipeline.encode_batch_fast([self._texts[n] for n in chunk])
             for index, encoding in zip(chunk, encodings, strict=True):
                 ids = shorten(encoding.ids, most)
-                self.tokens[index, : len(ids)], self.lengths[index] = ids, len(ids)
+                self.tokens[index], self.lengths[index] = np.array(ids, np.int32), len(ids)
                 self.cut += len(encoding) > most
 
-    def grid(self, indices: np.ndarray, rows: int, size: float) -> tuple[np.ndarray, ...]:
-        total = min(8 * math.ceil(size / 8), rows * self.longest)
-        row, position = np.nonzero(np.arange(self.longest) < self.lengths[indices, None])
+    def grid(
+        self, indices: np.ndarray, rows: int, length: int, size: float
+    ) -> tuple[np.ndarray, ...]:
+        total = min(8 * math.ceil(size / 8), rows * length)
+        row, position = np.nonzero(np.arange(length) < self.lengths[indices, None])
         tokens, places = np.zeros((2, total), np.int32)
-        cells, owners = np.zeros((2, rows, self.longest), np.int32)
-        tokens[: len(row)] = self.tokens[indices[row], position]
-        places[: len(row)] = row * self.longest + position
+        cells, owners = np.zeros((2, rows, length), np.int32)
+        tokens[: len(row)] = np.concatenate([tokens[:0], *(self.tokens[n] for n in indices)])
+        places[: len(row)] = row * length + position
         owners[:] = PADDING
         cells[row, position], owners[row, position] = np.arange(len(row)), 0
         return tokens, places, cells, owners

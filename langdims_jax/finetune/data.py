@@ -3,25 +3,39 @@
 import dataclasses
 from pathlib import Path
 
-from langdims_jax.data.languages import ENGLISH, language_key
+from langdims_jax.data.languages import ENGLISH, find_language, language_key
 from langdims_jax.data.prompts import read_prompts
 from langdims_jax.errors import InputError
 from langdims_jax.finetune.lexicon import Lexicon, read_lexicon
-from langdims_jax.finetune.pairs import Pair, Splits, read_pairs, sample, split_pairs, tidy
+from langdims_jax.finetune.pairs import (
+    Pair,
+    Splits,
+    read_pairs,
+    sample,
+    split_as_formerly,
+    split_pairs,
+    tidy,
+)
 from langdims_jax.finetune.training import Materials
-from langdims_jax.runtime.outputs import Fields, digest
+from langdims_jax.store.files import Fields
+from langdims_jax.store.identity import digest
+
+SPLIT_BY = "split_by"
 
 
 class Data:
-    def __init__(self, materials: Materials, seed: int) -> None:
+    def __init__(self, materials: Materials, seed: int, is_former: bool = False) -> None:
+        """A run that `is_former` was begun by a release up to 0.4, and keeps that one's split."""
         self.materials, self.seed = materials, seed
-        self.langs = language_key(materials.source), language_key(materials.target)
+        names = materials.source, materials.target
+        self.langs = [(is_former and find_language(name)) or language_key(name) for name in names]
         self.warmup_langs = [
             language_key(x) for x in materials.warmup_langs or (self.langs[0], ENGLISH)
         ]
         cleaning = materials.remove_source_spaces, materials.drop_containing
-        pairs, cleaned = read_pairs(materials.corpus, self.langs, materials.split, *cleaning)
-        train, validation, test = split_pairs(sample(pairs, materials.pairs, seed), seed)
+        pairs, cleaned = read_pairs(materials.corpus, names, materials.split, *cleaning)
+        split = split_as_formerly if is_former else split_pairs
+        train, validation, test = split(sample(pairs, materials.pairs, seed), seed)
         self.splits = Splits(train, validation[: materials.held_out], test[: materials.held_out])
         targets = {pair.target for pair in train}
         self.counts = cleaned | {name: len(x) for name, x in self.splits._asdict().items()}
@@ -30,7 +44,7 @@ class Data:
         held_out = {text for pair in (*validation, *test) for text in pair}
         self.warmup = self._read_warmup(held_out)
         self.monolingual = self._read_monolingual(known=targets | held_out)
-        self.lexicon = self._read_lexicon()
+        self.lexicon, self._is_former = self._read_lexicon(), is_former
 
     def settings(self) -> Fields:
         """The content, so that the files may move."""
@@ -40,7 +54,10 @@ class Data:
             "monolingual": self.monolingual,
             "lexicon": self.lexicon and self.lexicon.words,
         }
-        return dataclasses.asdict(self.materials) | {key: digest(x) for key, x in content.items()}
+        settings = dataclasses.asdict(self.materials) | (
+            {} if self._is_former else {SPLIT_BY: "hash"}
+        )
+        return settings | {key: digest(x) for key, x in content.items()}
 
     def training_texts(self) -> list[str] | None:
         """What a trimmed vocabulary is fitted to."""

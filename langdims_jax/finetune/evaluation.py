@@ -8,7 +8,7 @@ from langdims_jax.finetune.lexicon import Lexicon
 from langdims_jax.finetune.pairs import Pair
 from langdims_jax.metrics.intervals import Bootstrap
 from langdims_jax.metrics.translation import LABELS, Scorer, translation_scores
-from langdims_jax.runtime.outputs import Fields
+from langdims_jax.store.files import Fields
 
 SYSTEMS = {
     "model": "Fine-tuned model",

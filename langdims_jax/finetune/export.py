@@ -10,24 +10,23 @@ from tokenizers import Tokenizer as Pipeline
 
 from langdims_jax.models.t5 import HEAD
 from langdims_jax.models.t5_weights import Arrays, Blueprint
-from langdims_jax.runtime.outputs import Fields
 from langdims_jax.runtime.t5_model import barred_tokens
-from langdims_jax.storage import write_atomically
+from langdims_jax.store.files import Fields, drafting, remove_drafts, write_atomically, write_json
 
 _BEAMS = 4
 
 
 def write_weights(folder: Path, blueprint: Blueprint, weights: Arrays) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / ".model.safetensors.draft"
-    safetensors.numpy.save_file(blueprint.tensors(weights), draft, {"format": "pt"})
-    draft.replace(folder / "model.safetensors")
+    remove_drafts(path := folder / "model.safetensors")
+    with drafting(path) as draft:
+        safetensors.numpy.save_file(blueprint.tensors(weights), draft, {"format": "pt"})
 
 
 def write_description(
-    folder: Path, raw: Fields, blueprint: Blueprint, pipeline: Pipeline, task: str, max_length: int
+    folder: Path, raw: Fields, blueprint: Blueprint, pipeline: Pipeline, task: str, longest: int
 ) -> None:
-    """Everything but the weights. `raw` is the config.json that the run began with."""
+    """Everything but the weights. `raw` is the config.json that the run began with, and `longest`
+    the length of its longest target."""
     config, pad = blueprint.config, raw.get("pad_token_id") or 0
     unknown = json.loads(pipeline.to_str())["model"]["unk_id"]
     barred = barred_tokens(pipeline, config.vocab_size)
@@ -49,7 +48,7 @@ def write_description(
         },
         "generation_config.json": {
             **tokens,
-            "max_new_tokens": max(128, 2 * max_length),
+            "max_new_tokens": max(128, 2 * longest),
             "num_beams": _BEAMS,
             "suppress_tokens": np.flatnonzero(barred).tolist(),
         },
@@ -66,7 +65,3 @@ def write_description(
     for name, content in files.items():
         write_json(folder / name, content)
     write_atomically(folder / "tokenizer.json", pipeline.to_str().encode())
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=1, ensure_ascii=False).encode())

@@ -3,10 +3,12 @@
 import collections
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from langdims_jax.data.languages import language_key
+from langdims_jax.data.languages import closest_names
+from langdims_jax.data.rows import Row
 from langdims_jax.data.tables import read_table
 from langdims_jax.data.text import is_unspaced
 from langdims_jax.errors import InputError
@@ -91,17 +93,17 @@ def read_lexicon(path: Path, source: str, target: str, only: str | None = None) 
         source, target: the two columns, by name or by language.
         only: COLUMN=VALUE, to use only such rows.
     """
-    keys = language_key(source), language_key(target)
-    rows = read_table(
-        path, lambda cells: set(keys) <= set(map(language_key, cells)), f"{source} and {target}"
+    keys = source, target
+    rows: Iterable[Row] = read_table(
+        path, lambda cells: all(closest_names(x, cells) for x in keys), f"{source} and {target}"
     )
+    columns = functools.cache(lambda *names: [[*closest_names(x, names), x][0] for x in keys])
     if only:
         column, _, value = (part.strip() for part in only.partition("="))
         rows = [x for x in rows if x.required_text(column).strip().casefold() == value.casefold()]
     words: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for row in rows:
-        names = {language_key(name): name for name in row.fields}
-        terms, targets = (_listed(row.text(names.get(key, key)) or "") for key in keys)
+        terms, targets = (_listed(row.text(name) or "") for name in columns(*row.columns))
         for term in terms if targets else ():
             if not _TOO_SHORT.fullmatch(term):
                 words[term.lower()] |= dict.fromkeys(targets)
@@ -115,9 +117,19 @@ def _listed(cell: str) -> list[str]:
 
 
 def _is_word(text: str, start: int, end: int) -> bool:
-    """In a script that has spaces, a word may not be part of a longer one."""
-    edges = (text[max(n - 1, 0) : n + 1] for n in (start, end))
-    return not any(len(edge) == 2 and edge.isalnum() and not is_unspaced(edge) for edge in edges)
+    """In a script that has spaces, a word may not be part of a longer one. In any, it keeps the
+    marks of its letters."""
+    edges = (text[n - 1 : n + 1] for n in (start, end) if 0 < n < len(text))
+    return not any(
+        unicodedata.category(edge[1])[0] == "M"
+        or all(map(_is_in_word, edge))
+        and not is_unspaced(edge)
+        for edge in edges
+    )
+
+
+def _is_in_word(letter: str) -> bool:
+    return unicodedata.category(letter)[0] in "LMN" or letter in "\u200c\u200d"  # the joiners
 
 
 def _holds(text: str, word: str) -> bool:

@@ -15,13 +15,13 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 from tqdm import tqdm
 
-from langdims_jax import buckets
 from langdims_jax.errors import InputError
 from langdims_jax.finetune.batches import Examples
 from langdims_jax.finetune.optimiser import Optimiser, State
 from langdims_jax.finetune.training import Training
 from langdims_jax.models.t5_weights import Arrays
 from langdims_jax.runtime import hosts
+from langdims_jax.store import buckets
 
 VERSION = 2  # version 1 tokenised any corpus in advance, and kept only its tokens' embeddings
 _HOSTS_AGREE_EVERY = 16  # steps; agreeing on the time makes every device wait

@@ -1,6 +1,7 @@
 """Reads, cleans and splits sentence pairs, and counts what each rule does."""
 
 import collections
+import hashlib
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -73,7 +74,39 @@ def sample(pairs: list[Pair], count: int | None, seed: int) -> list[Pair]:
 
 
 def split_pairs(pairs: Sequence[Pair], seed: int) -> Splits:
-    """8:1:1. Pairs whose sources are equal, apart from spaces and letter case, stay together."""
+    """About 8:1:1, by a hash of the source, so that a source keeps its split as the corpus grows.
+
+    The sources at the two ends of that order are always held out. They can only join the training
+    pairs later, and never come from them.
+    """
+    salt = seed.to_bytes(8)
+    ranked = sorted(
+        (hashlib.blake2b(source.encode(), digest_size=8, salt=salt).digest(), group)
+        for source, group in _by_source(pairs).items()
+    )
+    splits, tenth = Splits([], [], []), 2**64 // 10
+    for number, (hashed, group) in enumerate(ranked):
+        is_test = number == 0 or int.from_bytes(hashed) < tenth
+        is_validation = number == len(ranked) - 1 or int.from_bytes(hashed) >= 9 * tenth
+        (splits.test if is_test else splits.validation if is_validation else splits.train).extend(
+            group
+        )
+    return splits
+
+
+def split_as_formerly(pairs: Sequence[Pair], seed: int) -> Splits:
+    """How releases up to 0.4 split, which their runs must resume with."""
+    groups, splits = list(_by_source(pairs).values()), Splits([], [], [])
+    tenth = max(1, round(len(pairs) / 10))
+    for index in np.random.default_rng(seed).permutation(len(groups)).tolist():
+        group = groups[index]
+        open_ = (x for x in (splits.test, splits.validation) if len(x) + len(group) <= tenth)
+        next(open_, splits.train).extend(group)
+    return splits
+
+
+def _by_source(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
+    """Pairs whose sources are equal, apart from spaces and letter case, stay together."""
     by_source = collections.defaultdict(list)
     for pair in pairs:
         by_source[pair.source.replace(" ", "").casefold()].append(pair)
@@ -82,13 +115,4 @@ def split_pairs(pairs: Sequence[Pair], seed: int) -> Splits:
             f"There are too few pairs to split 8:1:1: {len(by_source)} different source sentences, "
             f"where {_FEWEST_SOURCES} are needed."
         )
-    groups, splits = list(by_source.values()), Splits([], [], [])
-    tenth = max(1, round(len(pairs) / 10))
-    for index in np.random.default_rng(seed).permutation(len(groups)).tolist():
-        group = groups[index]
-        open_ = (x for x in (splits.test, splits.validation) if len(x) + len(group) <= tenth)
-        next(open_, splits.train).extend(group)
-    for held_out in (splits.test, splits.validation):
-        if not held_out:  # every source has more pairs than a tenth of them all
-            raise InputError("There are too few different source sentences to split 8:1:1.")
-    return splits
+    return by_source

@@ -1,7 +1,6 @@
 """A whole run: the data, the stages in turn, and the test."""
 
 import dataclasses
-import json
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -10,11 +9,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from langdims_jax.buckets import CHECKPOINTS
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import evaluation
-from langdims_jax.finetune.data import Data
-from langdims_jax.finetune.export import write_json
+from langdims_jax.finetune.data import SPLIT_BY, Data
 from langdims_jax.finetune.lexicon import commonest_words
 from langdims_jax.finetune.loop import remove_checkpoints
 from langdims_jax.finetune.pairs import Pair
@@ -24,19 +21,15 @@ from langdims_jax.finetune.translation import PREPARATION, Preparation, Translat
 from langdims_jax.finetune.vocabulary import Vocabulary
 from langdims_jax.runtime.devices import make_mesh
 from langdims_jax.runtime.mesh_shape import parse_mesh, training_shape
-from langdims_jax.runtime.outputs import (
-    Fields,
-    claim,
-    digest,
-    exclusive,
-    versions,
-    whole_lines,
-    write_csv,
-    write_rows,
-)
 from langdims_jax.runtime.t5_model import TranslationModel
+from langdims_jax.store.buckets import CHECKPOINTS
+from langdims_jax.store.files import Fields, has_content, write_csv, write_json
+from langdims_jax.store.generations import read_generations, write_generations
+from langdims_jax.store.identity import digest
+from langdims_jax.store.record import claim, peek, record_path
 
 METRICS, VERSION = "metrics.json", 1
+_RESULTS = (METRICS, "report.html", "outputs.csv", "test.jsonl", "model", CHECKPOINTS, "stages")
 _SHOWN = 200  # test sentences that metrics.json holds, for the report
 _SEARCHED = 50_000  # training pairs in which dictionary words are counted
 _log = logging.getLogger(__name__)
@@ -70,7 +63,15 @@ def finetune_model(
     if first.resolve() == folder.resolve():
         raise InputError("warmup_out must be another folder than out.")
     grid = make_mesh(training_shape(parse_mesh(mesh, devices), jax.device_count()))
-    data, stages = Data(materials, training.seed), []
+    results = [folder / name for name in _RESULTS]
+    stored = peek(record_path(folder / METRICS)) if any(map(has_content, results)) else {}
+    is_former = SPLIT_BY not in stored.get("settings", {SPLIT_BY: None})
+    if is_former and (training.max_length, stored["settings"]["max_length"]) == (
+        Training.max_length,
+        50,
+    ):
+        training = dataclasses.replace(training, max_length=50)  # the default when it began
+    data, stages = Data(materials, training.seed, is_former), []
     _log.info("Pairs: %s.", ", ".join(f"{key} {count}" for key, count in data.counts.items()))
 
     def run(stage: Stage, start: TranslationModel, how: Training, where: Path) -> TranslationModel:
@@ -79,21 +80,18 @@ def finetune_model(
             remove_checkpoints(where / CHECKPOINTS)
         return TranslationModel(where / "model", start.dtype.name, mesh=grid.size)
 
-    with exclusive(folder / METRICS):
-        settings = data.settings() | dataclasses.asdict(training)
-        settings |= {"model": model.checkpoint.fingerprint, "dtype": model.dtype.name}
-        about = {"model": model.describe(), **(about or {}), "versions": versions()}
-        made = (METRICS, "report.html", "outputs.csv", "model", "checkpoints/*", "stages/*/*/*")
-        claim(folder / METRICS, settings, about, any(any(folder.glob(name)) for name in made))
+    identity = model.identify(data.settings() | dataclasses.asdict(training), about)
+    with claim(folder, identity, record_path(folder / METRICS), results) as record:
         if data.warmup:
             once = dataclasses.replace(training, max_epochs=1, patience=1, keep_last=True)
             model = run(_warmup_stage(data), model, once, first)
         synthetic = _back_translate(data, model, training, folder, run) if data.monolingual else []
         model = run(_main_stage(data, model, synthetic), model, training, folder)
-        results = {"version": VERSION, "source": data.langs[0], "target": data.langs[1]}
-        results |= {"data": data.counts, **_test(data, model, folder), "stages": stages, **about}
-        write_json(folder / METRICS, results)
-    return results
+        metrics = {"version": VERSION, "source": data.langs[0], "target": data.langs[1]}
+        metrics |= {"data": data.counts, **_test(data, model, folder), "stages": stages}
+        metrics |= record.fields["runs"][-1]
+        write_json(folder / METRICS, metrics)
+    return metrics
 
 
 def task_token(source: str, target: str) -> str:
@@ -121,10 +119,16 @@ def _back_translate(
     task, where = task_token(*data.langs[::-1]), folder / "stages" / "reverse"
     train, validation = (_tagged(task, [Pair(b, a) for a, b in x]) for x in data.splits[:2])
     stage = Stage(
-        "reverse", [task], train, validation, data.monolingual, trim_to=data.training_texts()
+        "reverse",
+        [task],
+        train,
+        validation,
+        data.monolingual,
+        trim_to=data.training_texts(),
+        translations="sources.jsonl",
     )
     reverse = run(stage, start, training, where)
-    sources = _translate_to(where / "sources.jsonl", reverse, data.monolingual, num_beams=1)
+    sources = _translate_to(where / stage.translations, reverse, data.monolingual, num_beams=1)
     return [
         pair for pair in map(Pair, sources, data.monolingual, strict=True) if pair.source.strip()
     ]
@@ -165,15 +169,15 @@ def _translate_to(
     """A text that is over the model's length is cut, so that it cannot undo a finished training."""
     job = Translation(model, texts, truncate=True, num_beams=num_beams)
     rows = [{"prompt": text} for text in texts]
-    write_rows(path, rows, job.settings, {"model": model.describe()}, job.run, lambda _: None)
-    return [json.loads(line)["output"] for _, line in whole_lines(path)]
+    write_generations(path, rows, model.identify(job.settings), job.run)
+    return [row["output"] for row in read_generations(path)]
 
 
 def _test(data: Data, model: TranslationModel, folder: Path) -> Fields:
     test = data.splits.test
     sources = [pair.source for pair in test]
     outputs = {
-        "model": _translate_to(folder / "test.jsonl", model, sources),
+        "model": _translate_to(folder / Stage.translations, model, sources),
         "nearest": evaluation.nearest_translations(data.splits.train, sources),
         "copy": sources,
     }

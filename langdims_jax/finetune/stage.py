@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 from jax.sharding import Mesh
 
-from langdims_jax.buckets import CHECKPOINTS
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import export, loop
 from langdims_jax.finetune.batches import Examples
@@ -25,8 +24,11 @@ from langdims_jax.models.tensors import Tensors
 from langdims_jax.models.weights import MODEL_AXIS, count_parameters, fill
 from langdims_jax.runtime import hosts
 from langdims_jax.runtime.devices import free_bytes
-from langdims_jax.runtime.outputs import Fields, claim, digest, exclusive, versions
 from langdims_jax.runtime.t5_model import TranslationModel
+from langdims_jax.store.buckets import CHECKPOINTS
+from langdims_jax.store.files import Fields, publish_folder, write_json
+from langdims_jax.store.identity import digest
+from langdims_jax.store.record import claim, record_path
 
 RECORD = "training.json"
 _log = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class Stage:
     words: Mapping[str, str] = dataclasses.field(default_factory=dict)  # new tokens, with glosses
     trim_to: Sequence[str] | None = None
     files: Mapping[str, Fields] = dataclasses.field(default_factory=dict)  # more for the folder
+    translations: str = "test.jsonl"  # where those of its model are kept
 
 
 def run_stage(
@@ -55,23 +58,21 @@ def run_stage(
     """Writes `folder`/model, and returns the record of its training."""
     done, draft = folder / "model", folder / ".model.unfinished"
     settings = {
-        "model": start.checkpoint.fingerprint,
-        "dtype": start.dtype.name,
         "pairs": digest([stage.train, stage.validation]),
         "vocabulary": digest([stage.spelled, stage.words, stage.trim_to]),
         **dataclasses.asdict(training),
     }
-    hosts.require_same("their training data", lambda: settings)
-    with exclusive(folder / "model.meta.json"):
-        about = {"model": start.describe(), "versions": versions()}
-        claim(done, settings, about, taken=done.exists() or any(folder.glob(f"{CHECKPOINTS}/*")))
+    identity = start.identify(settings)
+    hosts.require_same("their training data", lambda: identity.settings)
+    with claim(done, identity, record_path(done), [done, folder / CHECKPOINTS]):
         if not (done / RECORD).exists():  # in a bucket, a folder arrives file by file
+            (folder / stage.translations).unlink(missing_ok=True)  # an earlier model's
             checkpoints = loop.Checkpoints(folder / CHECKPOINTS, checkpoint_seconds)
             with contextlib.closing(checkpoints):
                 lazy = checkpoints.progress.version > 1
                 Trainee(stage, start, training, mesh, lazy).train(checkpoints, draft)
             shutil.rmtree(done, ignore_errors=True)
-            draft.rename(done)
+            publish_folder(draft, done)
         return json.loads((done / RECORD).read_bytes())
 
 
@@ -139,12 +140,13 @@ class Trainee:
                 f"The best epoch is gone from {folder}; delete checkpoints/ to start again."
             )
         raw, task = self._start.checkpoint.read_json("config.json"), stage.tasks[-1]
-        export.write_description(folder, raw, blueprint, self._pipeline, task, training.max_length)
+        cut, longest = self.examples.truncated(), self.examples.longest_target
+        export.write_description(folder, raw, blueprint, self._pipeline, task, longest)
         epochs = len(progress.losses) // self._per_epoch
         record = {
             "name": stage.name,
             "pairs": len(self.examples),
-            "truncated": self.examples.truncated(),
+            "truncated": cut,
             "added": self._vocabulary.added,
             "vocabulary": len(self._vocabulary),
             "epochs": epochs,
@@ -152,7 +154,7 @@ class Trainee:
             **dataclasses.asdict(progress),
         }
         for name, content in {**stage.files, RECORD: record}.items():
-            export.write_json(folder / name, content)
+            write_json(folder / name, content)
 
     def _tensors(self) -> Tensors:
         rows = self._blueprint.config.vocab_size

@@ -11,7 +11,7 @@ CHECKPOINT_SECONDS = 600.0
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """How each stage is optimised. The defaults are the paper's, where it gives them.
+    """How each stage is optimised. But for max_length, the defaults are the paper's.
 
     Attributes:
         batch_size: the pairs of one optimiser step, over all devices and accumulated parts.
@@ -21,7 +21,7 @@ class Training:
         patience: stop after this many epochs without a better validation loss.
         keep_last: keep the model as it is at the stop, as the paper does, and not the best.
         dropout: by default, the model's own rate.
-        max_length: truncate each side at this many tokens.
+        max_length: truncate each side at this many tokens. The paper takes 50.
     """
 
     learning_rate: float = 5e-4
@@ -34,7 +34,7 @@ class Training:
     dropout: float | None = None
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
-    max_length: int = 50
+    max_length: int = 512
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,10 +12,12 @@ from langdims_jax.finetune.pairs import tidy
 from langdims_jax.models.tokenizer import shorten
 from langdims_jax.runtime import hosts
 from langdims_jax.runtime.beams import Search
-from langdims_jax.runtime.outputs import Fields, digest
 from langdims_jax.runtime.replicas import deal, spread
 from langdims_jax.runtime.t5_engine import search_all
 from langdims_jax.runtime.t5_model import TranslationModel
+from langdims_jax.store.files import Fields
+from langdims_jax.store.generations import LENGTH, STOP, Output
+from langdims_jax.store.identity import digest
 
 PREPARATION = "preparation.json"
 _log = logging.getLogger(__name__)
@@ -36,6 +39,19 @@ class Preparation:
         return [f"{text} | {lexicon.substitute(text)}" for text in texts]
 
 
+def task_prefix(model: TranslationModel) -> str:
+    tasks = list(
+        (model.checkpoint.read_json("config.json").get("task_specific_params") or {}).values()
+    )
+    return tasks[0].get("prefix", "") if len(tasks) == 1 else ""
+
+
+def source_language(model: TranslationModel) -> str | None:
+    """That of a model which `finetune` wrote, from its task token."""
+    found = re.fullmatch(r"<(.+?)2(\D.*)>", task_prefix(model))
+    return found[1] if found else None
+
+
 class Translation:
     """A checked job. `places` label the texts in messages."""
 
@@ -54,9 +70,7 @@ class Translation:
         given = stored | {key: value for key, value in search.items() if value is not None}
         names = (field.name for field in dataclasses.fields(Search))
         self._model, self._search = model, Search(**{x: given[x] for x in names if x in given})
-        if prefix is None:
-            tasks = list((read("config.json").get("task_specific_params") or {}).values())
-            prefix = tasks[0].get("prefix", "") if len(tasks) == 1 else ""
+        prefix = task_prefix(model) if prefix is None else prefix
         if (preparation := read(PREPARATION)).get("version", 1) != Preparation.version:
             raise InputError(f"{model.checkpoint.name} is of a newer format; upgrade langdims.")
         prepared = Preparation(**preparation).apply(texts)
@@ -73,24 +87,25 @@ class Translation:
 
     @property
     def settings(self) -> Fields:
-        model = {"model": self._model.checkpoint.fingerprint, "dtype": self._model.dtype.name}
-        return {**dataclasses.asdict(self._search), "sources": digest(self._sources), **model}
+        return {**dataclasses.asdict(self._search), "sources": digest(self._sources)}
 
     def run(
         self, indices: Sequence[int] | None = None, batch_size: int | None = None
-    ) -> Iterator[tuple[int, str]]:
+    ) -> Iterator[tuple[int, Output]]:
         """Each index and output, in the order of finishing."""
         if batch_size is not None:
             require_range("batch_size", batch_size, 1, 4096)
         indices = range(len(self._sources)) if indices is None else indices
         hosts.require_same("their texts", lambda: [self._sources[index] for index in indices])
 
-        def search(replica: TranslationModel, share: list[int]) -> Iterator[tuple[int, str]]:
+        def search(replica: TranslationModel, share: list[int]) -> Iterator[tuple[int, str, str]]:
             sources = [self._sources[index] for index in share]
             for number, tokens in search_all(replica, sources, self._search, batch_size):
-                yield share[number], replica.tokenizer.decode(tokens)
+                reason = STOP if tokens[-1] == replica.config.end_token else LENGTH
+                yield share[number], replica.tokenizer.output_text(tokens), reason
 
-        yield from spread(self._model, deal(indices, self._model), search)
+        for index, text, reason in spread(self._model, deal(indices, self._model), search):
+            yield index, Output(text, reason)
 
 
 def translate(
@@ -102,7 +117,7 @@ def translate(
     num_beams: int | None = None,
     length_penalty: float | None = None,
     batch_size: int | None = None,
-) -> list[str]:
+) -> list[Output]:
     """The translations, in order. What is not given comes from the model's folder."""
     job = Translation(
         model,

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from langdims_jax.data.text import is_unspaced
+from langdims_jax.data.text import is_unspaced, without_reasoning
 from langdims_jax.metrics.failures import failures
-from langdims_jax.metrics.identification import LanguageIdentifier, load_identifier
-from langdims_jax.metrics.scores import language_of_each
+from langdims_jax.metrics.identification import Identifier
+from langdims_jax.metrics.scores import identifier_names, judges_for, language_of_each
 
 _THRESHOLD, _FEWEST_WORDS = 0.3, 5
 _PUNCTUATION = str.maketrans({"—": " ", "،": None} | dict.fromkeys(string.punctuation))
@@ -28,6 +28,7 @@ class AnswerScores:
     skipped: float  # with no line of five words
     looping: float
     on_topic: float | None  # None without ten different prompts; chance is 10
+    identifier: str  # what decided the language
 
 
 def score_answers(
@@ -35,12 +36,16 @@ def score_answers(
     lang: str | Sequence[str],
     prompts: Sequence[str] | None = None,
     *,
+    corpus: str | os.PathLike[str] | None = None,
     lid_model: str | os.PathLike[str] | None = None,
 ) -> AnswerScores:
     """An answer passes if every line of five or more words is in its language."""
     codes, n = language_of_each(outputs, lang, prompts=prompts), len(outputs)
-    identifier = load_identifier(os.fspath(lid_model) if lid_model else None)
-    verdicts = [_passes(*pair, identifier) for pair in zip(outputs, codes, strict=True)]
+    outputs, judges = (
+        list(map(without_reasoning, outputs)),
+        judges_for(codes, [()] * n, corpus, lid_model),
+    )
+    verdicts = [_passes(x, judges[code].identifier) for x, code in zip(outputs, codes, strict=True)]
     passed, skipped = verdicts.count(True), verdicts.count(None)
     looping = sum("looping" in failures(output, None, None) for output in outputs)
     return AnswerScores(
@@ -50,13 +55,14 @@ def score_answers(
         100 * skipped / n,
         100 * looping / n,
         _on_topic(outputs, prompts) if prompts and len(set(prompts)) >= 10 else None,
+        identifier_names(judges),
     )
 
 
-def _passes(answer: str, code: str, identifier: LanguageIdentifier) -> bool | None:
+def _passes(answer: str, identifier: Identifier) -> bool | None:
     lines = answer.partition("\nQ:")[0].translate(_PUNCTUATION).split("\n")
     judged = [line for line in lines if _words(line) >= _FEWEST_WORDS]
-    return all(identifier.is_in(line, code, _THRESHOLD) for line in judged) if judged else None
+    return all(identifier(line, _THRESHOLD) for line in judged) if judged else None
 
 
 def _words(line: str) -> float:

@@ -10,10 +10,12 @@ from jaxtyping import Float, UInt8
 from langdims_jax.metrics.scores import Counts, headline
 
 DRAWS = 1000
+_SHARES = ("acc", "terms")
+_Z = 1.96
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% percentile interval."""
+    """A value and its 95% interval."""
 
     value: float
     low: float
@@ -39,12 +41,14 @@ class Bootstrap:
         self._scores = score(np.concatenate([self.totals[None], *sums]))
 
     def estimate(self, name: str) -> Estimate:
-        return _summarise(self._scores[name])
+        if name in _SHARES:
+            return _wilson(self._scores[name], len(self.sources))
+        return _summarise(self._scores[name], len(self.sources), lowest=0)
 
     def lead_over(self, other: Bootstrap, name: str) -> Estimate:
         """The paired difference from another set of outputs for the same sources."""
         assert self.sources == other.sources
-        return _summarise(self._scores[name] - other._scores[name])
+        return _summarise(self._scores[name] - other._scores[name], len(self.sources), -100)
 
 
 @functools.lru_cache(maxsize=8)
@@ -54,5 +58,21 @@ def _draws(size: int) -> UInt8[np.ndarray, "draws size"]:
     return np.stack([rng.multinomial(size, chances).astype(np.uint8) for _ in range(DRAWS)])
 
 
-def _summarise(scores: Float[np.ndarray, " 1+draws"]) -> Estimate:
-    return Estimate(float(scores[0]), *np.percentile(scores[1:], [2.5, 97.5]).tolist())
+def _summarise(scores: Float[np.ndarray, " 1+draws"], sources: int, lowest: float) -> Estimate:
+    value = float(scores[0])
+    if sources == 1:  # every draw is the sample itself, which shows nothing of the doubt
+        return Estimate(value, min(lowest, value), max(100, value))
+    return Estimate(value, *np.percentile(scores[1:], [2.5, 97.5]).tolist())
+
+
+def _wilson(percentages: Float[np.ndarray, " 1+draws"], sources: int) -> Estimate:
+    """Percentiles would give 4 successes of 4 the interval 100 to 100. The draws only say how many
+    independent outputs the sample is worth (Korn and Graubard 1998)."""
+    share, variance = percentages[0] / 100, np.var(percentages[1:] / 100)
+    n = share * (1 - share) / variance if variance > 1e-12 else sources
+    middle, reach = (
+        share + _Z**2 / (2 * n),
+        _Z * np.sqrt(share * (1 - share) / n + (_Z / 2 / n) ** 2),
+    )
+    ends = np.clip(100 * (middle + np.array([-reach, reach])) / (1 + _Z**2 / n), 0, 100)
+    return Estimate(float(percentages[0]), *ends.round(9).tolist())

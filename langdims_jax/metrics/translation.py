@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from sacrebleu.metrics import BLEU, TER
 
-from langdims_jax.data.text import is_unspaced
+from langdims_jax.metrics.identification import normalised
 from langdims_jax.metrics.scores import Counts, bleu_tokenizer, character_counts, chrf_of, signature
 
 LABELS = {
@@ -26,11 +26,7 @@ _ROUGES, _EDITS, _TERMS, _WORDS, _CHARACTERS = 1, 4, 6, slice(8, 18), slice(18, 
 
 class Scorer:
     def __init__(self, lang: str, references: Sequence[str]) -> None:
-        """A language without a tokenizer of its own is scored by character if its script has no
-        spaces, since word BLEU is near zero there whatever the quality."""
-        self._tokenizer = bleu_tokenizer(lang)
-        if self._tokenizer == "13a" and is_unspaced("".join(references)):
-            self._tokenizer = "char"
+        self._tokenizer = bleu_tokenizer(lang, references)
         self._bleu, self._ter = BLEU(tokenize=self._tokenizer, force=True), TER()
 
     @property
@@ -40,6 +36,7 @@ class Scorer:
         return [signature(self._bleu), signature(), ter, f"ROUGE|mean F1 {tokens}"]
 
     def counts(self, output: str, reference: str, terms: tuple[int, int] = (0, 0)) -> Counts:
+        output, reference = normalised(output), normalised(reference)
         made, wanted = (self._bleu.tokenizer(text) for text in (output, reference))
         edited = (output, reference) if self._tokenizer == "13a" else (made, wanted)
         [edits] = self._ter._extract_corpus_statistics([edited[0]], [[edited[1]]])

@@ -1,20 +1,27 @@
 """A model's files, from the Hugging Face Hub or a folder. Weights are fetched only when needed."""
 
+import concurrent.futures
 import functools
 import hashlib
+import importlib.util
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
-from tqdm import tqdm
 
 from langdims_jax.errors import InputError
+from langdims_jax.models import hub
 from langdims_jax.models.tensors import Tensors, read_pytorch, read_safetensors
+from langdims_jax.store.identity import digest, file_hash
 
-_READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_pytorch}
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_PYTORCH = "pytorch_model.bin"
+_READERS = {"model.safetensors": read_safetensors, _PYTORCH: read_pytorch}
+_VOCABULARIES = ("vocab.*", "*.model", "merges.txt")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "*_tokens*.json", "chat_template.*")
+_PROVENANCE = ("_name_or_path", "transformers_version")
 _QUERIES = ("q_proj.weight", "query.weight", "SelfAttention.q.weight")
 
 
@@ -23,13 +30,22 @@ class Checkpoint:
         self.name = os.fspath(name)
         self.folder = Path(name).expanduser()
         self.revision: str | None = None
+        files = None
         if self.folder.is_dir():
             self.name = str(self.folder.resolve())
         else:
-            self.folder = _download(self.name, revision, _SMALL_FILES, quiet=True)
+            self.folder, files = hub.open_snapshot(self.name, revision)
             self.revision = self.folder.name
         if not (self.folder / "config.json").is_file():
             raise InputError(f"The model {self.name} has no config.json.")
+        files = files or [path.name for path in self.folder.iterdir()]
+        # Safetensors if the model has them. Offline, weights that are not cached are not listed.
+        self._format = next((x for x in _READERS if {x, f"{x}.index.json"} & set(files)), None)
+        if self._format == _PYTORCH and not importlib.util.find_spec("torch"):
+            raise InputError(
+                f"The model {self.name} has only {_PYTORCH}, which needs PyTorch to be read. In "
+                "the clone of langdims, run: uv pip install '.[pytorch]'"
+            )
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's content, or nothing if the model has no such file."""
@@ -41,62 +57,66 @@ class Checkpoint:
 
     @functools.cached_property
     def end_tokens(self) -> frozenset[int]:
-        ids = self.read_json("generation_config.json").get("eos_token_id")
-        if ids is None:
-            ids = self.read_json("config.json").get("eos_token_id")
-        return frozenset([ids] if isinstance(ids, int) else ids or ())
+        stated = (
+            self.read_json(f"{x}config.json").get("eos_token_id") for x in ("generation_", "")
+        )
+        return frozenset(n for x in stated for n in ([x] if isinstance(x, int) else x or ()))
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        """From safetensors files if the model has them, else from PyTorch's."""
-        for whole, read in _READERS.items():
-            shards = self.read_json(f"{whole}.index.json").get("weight_map", {}).values()
-            names = sorted(set(shards)) or [whole]
-            if self.revision and not all((self.folder / name).is_file() for name in names):
-                _download(self.name, self.revision, names)
-            if shards or (self.folder / whole).is_file():
-                return read([self.folder / name for name in names])
-        raise InputError(f"The model {self.name} has no {' or '.join(_READERS)}.")
+        paths = self._weight_files
+        return _READERS[self._format or ""](paths)
+
+    @functools.cached_property
+    def tokenizer_hash(self) -> str:
+        """Of the vocabulary, the special tokens and the chat template."""
+        whole = ["tokenizer.json"] if (self.folder / "tokenizer.json").is_file() else _VOCABULARIES
+        found = [x for name in whole for x in self.folder.glob(name) if x.is_file()]
+        if not found:
+            raise InputError(f"The model in {self.folder} has no tokenizer.json.")
+        found += [x for name in _TOKENIZER_SETTINGS for x in self.folder.glob(name)]
+        return digest({path.name: file_hash(path) for path in found})
+
+    @functools.cached_property
+    def network_hash(self) -> str:
+        """Of every tensor and of the config: all that turns tokens into states."""
+
+        def content(path: Path) -> str:
+            blob = path.resolve().name  # the Hub's cache names a large file by its SHA-256
+            is_hashed = self.revision and re.fullmatch("[0-9a-f]{64}", blob)
+            return blob if is_hashed else file_hash(path)
+
+        _ = self.tensors  # which names a file that is missing or damaged
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            weights = sorted(pool.map(content, self._weight_files))
+        return digest([weights, self._settings("config.json")])
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells models of one shape apart, wherever they are stored and however they are sharded.
+        """Changes with anything in the model's files that can change a result."""
+        decoding = map(self._settings, ("generation_config.json", "preparation.json"))
+        return digest([self.network_hash, self.tokenizer_hash, *decoding])
 
-        It covers the first and last query projections, which even LoRA fine-tuning changes.
-        """
+    @functools.cached_property
+    def former_fingerprint(self) -> str:
+        """What releases up to 0.4 knew a model by: parts of its first and last query projection."""
         names = [name for name in self.tensors.shapes if name.endswith(_QUERIES)]
         names.sort(key=lambda name: (len(name), name))
-        digest = hashlib.sha256()
+        found = hashlib.sha256()
         for name in names[:1] + names[-1:]:
-            digest.update(self.tensors.read(name)[:64].astype(ml_dtypes.bfloat16).tobytes())
-        return digest.hexdigest()[:16]
+            found.update(self.tensors.read(name)[:64].astype(ml_dtypes.bfloat16).tobytes())
+        return found.hexdigest()[:16]
 
+    @functools.cached_property
+    def _weight_files(self) -> list[Path]:
+        if not self._format:
+            where = " in the cache, or on the Hub if that can be reached" if self.revision else ""
+            raise InputError(f"The model {self.name} has no {' or '.join(_READERS)}{where}.")
+        shards = self.read_json(f"{self._format}.index.json").get("weight_map", {}).values()
+        names = sorted(set(shards)) or [self._format]
+        if self.revision and not all((self.folder / name).is_file() for name in names):
+            hub.download(self.name, self.revision, names)
+        return [self.folder / name for name in names]
 
-class _SilentBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
-
-
-def _download(name: str, revision: str | None, patterns: list[str], quiet: bool = False) -> Path:
-    # Imported here: half a second that a local folder does not need.
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        bar = _SilentBar if quiet else None
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar)
-        )
-    except errors.GatedRepoError as error:
-        raise InputError(
-            f"The model {name} is gated. Accept its licence at https://huggingface.co/{name} "
-            "and sign in with `hf auth login`."
-        ) from error
-    except (errors.HFValidationError, errors.HfHubHTTPError, FileNotFoundError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"The model {name} is neither a folder nor available on the Hugging Face Hub: {reason}"
-        ) from error
-    except Exception as error:  # a cut connection's class is that of the Hub's HTTP library
-        raise InputError(
-            f"The download of {name} stopped ({error}). Run the same command again."
-        ) from error
+    def _settings(self, name: str) -> dict[str, Any]:
+        return {key: x for key, x in self.read_json(name).items() if key not in _PROVENANCE}

@@ -1,12 +1,13 @@
 """Reads a Hugging Face config.json into one description that covers every decoder family."""
 
 import dataclasses
-import fnmatch
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from langdims_jax.errors import InputError
+from langdims_jax.models.config_options import check_options, is_harmless
 from langdims_jax.models.families import FAMILIES, Family
 
 
@@ -73,16 +74,6 @@ _COMMON_DEFAULTS = {
     "rope_scaling": None,
     "rope_parameters": None,
 }
-# Options that are implemented for one value only.
-_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1.0, "is_causal": True}
-# Options with no effect on inference. Qwen's window counts only under use_sliding_window.
-_INERT = (  # noqa: SIM905
-    "_* *_token_id *_version *dropout* architectures model_type dtype torch_dtype use_cache "
-    "initializer_range pretraining_tp is_llama_config transformers.js_config unsloth* "
-    "max_length max_sequence_length model_max_length seq_length max_window_layers sliding_window "
-    "gradient_checkpointing return_dict id2label label2id task_specific_params tokenizer_class "
-    "attn_implementation output_* do_sample temperature top_k top_p"
-).split()
 
 
 def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
@@ -94,7 +85,11 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     defaults = {**_COMMON_DEFAULTS, **family.defaults}
 
     def is_implemented(key: str, value: Any) -> bool:
-        return key in defaults or value in family.fixed.get(key, ()) or is_harmless(key, value)
+        if key == "use_sliding_window" and value:  # Qwen's applies from max_window_layers on
+            return raw.get("max_window_layers", 28) >= raw["num_hidden_layers"]
+        if key in family.fixed:
+            return value is None or value in family.fixed[key]
+        return key in defaults or is_harmless(key, value)
 
     check_options(raw, _SIZES, is_implemented)
     options = {key: raw.get(key, default) for key, default in defaults.items()}
@@ -128,23 +123,12 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     return dataclasses.replace(config, **family.traits)  # type: ignore[arg-type]
 
 
-def check_options(
-    raw: Mapping[str, Any], sizes: Sequence[str], is_implemented: Callable[[str, Any], bool]
-) -> None:
-    if missing := [key for key in sizes if not isinstance(raw.get(key), int)]:
-        raise InputError(f"config.json lacks {', '.join(missing)}.")
-    if refused := [
-        f"{key}={value!r}"
-        for key, value in raw.items()
-        if key not in sizes and not is_implemented(key, value)
-    ]:
-        raise InputError(f"config.json sets options that are not implemented: {'; '.join(refused)}")
-
-
 def _family(raw: Mapping[str, Any]) -> Family:
     model_type, architectures = raw.get("model_type"), raw.get("architectures")
     family = FAMILIES.get(str(model_type))
-    if family is None or (architectures and family.architecture not in architectures):
+    # One that was saved without its head is a LlamaModel, say.
+    stated = {re.sub("(text)?model$", "forcausallm", x.casefold()) for x in architectures or ()}
+    if family is None or (stated and family.architecture.casefold() not in stated):
         known = ", ".join(family.architecture for family in FAMILIES.values())
         name = ", ".join(architectures or ["of this model"])
         raise InputError(
@@ -154,19 +138,12 @@ def _family(raw: Mapping[str, Any]) -> Family:
     return family
 
 
-def is_harmless(key: str, value: Any) -> bool:
-    if key in _FIXED:
-        return value == _FIXED[key]
-    if key == "layer_types":
-        return set(value or ()) <= {"full_attention"}
-    return not value or any(fnmatch.fnmatchcase(key, pattern) for pattern in _INERT)
-
-
 def decoder_tensor_name(name: str) -> str | None:
-    """Finds the text model among the tensors of a Gemma 3 that also sees."""
+    """Finds the text model of a Gemma 3 that also sees, and a decoder that was saved headless."""
     if "vision_tower." in name or "multi_modal_projector." in name:
         return None
-    return name.replace("language_model.", "")
+    name = name.replace("language_model.", "")
+    return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
 
 
 def _windowed(options: Mapping[str, Any], layers: int) -> tuple[bool, ...] | None:

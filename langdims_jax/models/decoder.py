@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from langdims_jax.errors import InputError
 from langdims_jax.models.attention import KeyValues, Window
 from langdims_jax.models.config import DecoderConfig
 from langdims_jax.models.layers import (
@@ -134,6 +135,8 @@ class Vocabulary(nnx.Module):
         return self.embedding[...][tokens].astype(jnp.float32) * scale
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
+        if self.head is None and not self.config.tied_embeddings:
+            raise InputError(f"This model has no {HEAD}, so it gives states but no tokens.")
         head = self.embedding if self.head is None else self.head
         logits = project(self.norm(hidden), head[...]) * self.config.logit_scale
         return soft_cap(logits, self.config.logit_cap)

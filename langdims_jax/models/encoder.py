@@ -12,7 +12,11 @@ from langdims_jax.models.layers import Linear, Norm, parameter
 from langdims_jax.models.sites import Hidden
 
 # The library's exact GELU goes through erfc, which takes longer.
-_ACTIVATIONS = {"gelu": lambda x: x / 2 * (1 + jax.lax.erf(x * 0.5**0.5)), "relu": jax.nn.relu}
+_ACTIVATIONS = {
+    "gelu": lambda x: x / 2 * (1 + jax.lax.erf(x * 0.5**0.5)),
+    "gelu_new": jax.nn.gelu,
+    "relu": jax.nn.relu,
+}
 
 
 def _norm(name: str, config: EncoderConfig) -> Norm:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from langdims_jax.models.config import check_options, is_harmless
+from langdims_jax.models.config_options import check_options, is_harmless
 
 
 class BlockNames(NamedTuple):
@@ -74,15 +74,9 @@ _BERT = {
 _M2M100 = {"max_position_embeddings": 1024, "activation_function": "relu", "scale_embedding": True}
 ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta", "m2m_100")
 _CHOICES = {
-    "hidden_act": ("gelu", "relu"),
-    "activation_function": ("gelu", "relu"),
+    **dict.fromkeys(("hidden_act", "activation_function"), ("gelu", "gelu_new", "relu")),
     "position_embedding_type": ("absolute",),
 }
-# Options of heads, of the decoder, and of training.
-_INERT = re.compile(
-    r"pooler_.*|decoder_.*|.*_layerdrop|num_(beams|labels|hidden_layers)|directionality|init_std|"
-    r"early_stopping|is_encoder_decoder|tie_word_embeddings|problem_type|finetuning_task"
-)
 
 
 def parse_encoder_config(raw: Mapping[str, Any]) -> EncoderConfig:
@@ -93,7 +87,7 @@ def parse_encoder_config(raw: Mapping[str, Any]) -> EncoderConfig:
     def is_implemented(key: str, value: Any) -> bool:
         if key in _CHOICES:
             return value in _CHOICES[key]
-        return key in defaults or bool(_INERT.fullmatch(key)) or is_harmless(key, value)
+        return key in defaults or is_harmless(key, value)
 
     check_options(raw, ("vocab_size", *sizes), is_implemented)
     options: dict[str, Any] = {key: raw.get(key, default) for key, default in defaults.items()}

@@ -28,8 +28,6 @@ _GEMMA = {
 _GEMMA_FIXED = {
     "hidden_activation": ("gelu_pytorch_tanh",),
     "hidden_act": ("gelu_pytorch_tanh", "gelu"),
-    "cache_implementation": ("hybrid", "static", "dynamic"),
-    "sliding_window_size": (4096,),
 }
 FAMILIES = {
     "llama": Family(

@@ -8,7 +8,7 @@ from pathlib import Path
 from langdims_jax.data.languages import find_language, language_code, language_name
 from langdims_jax.errors import InputError
 from langdims_jax.models.sentences import Sentences
-from langdims_jax.models.tokenizer import load_reference
+from langdims_jax.models.tokenizer_files import load_reference
 
 _NLLB_TAG = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 _M2M100_NAMES = {"nb": "no", "nso": "ns", "zh-Hant": "zh"}

@@ -1,12 +1,11 @@
 """Reads a config.json into one description of T5, mT5 and Flan-T5."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from langdims_jax.errors import InputError
-from langdims_jax.models.config import check_options, is_harmless
+from langdims_jax.models.config_options import check_options, is_harmless
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +39,7 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
 }
 _MLPS = {"t5": "relu", "mt5": "gated-gelu"}  # each family's default
-_INERT = re.compile(
-    r"n_positions|initializer_factor|is_encoder_decoder|dense_act_fn|is_gated_act|num_beams|"
-    r"scale_decoder_outputs"
-)
+_DERIVED = ("dense_act_fn", "is_gated_act", "scale_decoder_outputs")
 
 
 def parse_t5_config(raw: Mapping[str, Any]) -> T5Config:
@@ -54,7 +50,7 @@ def parse_t5_config(raw: Mapping[str, Any]) -> T5Config:
     def is_implemented(key: str, value: Any) -> bool:
         if key == "feed_forward_proj":
             return value in _MLPS.values()
-        return key in _DEFAULTS or bool(_INERT.fullmatch(key)) or is_harmless(key, value)
+        return key in _DEFAULTS or key in _DERIVED or is_harmless(key, value)
 
     check_options(raw, _SIZES, is_implemented)
     options: dict[str, Any] = {key: raw.get(key, default) for key, default in _DEFAULTS.items()}

@@ -67,12 +67,7 @@ def _map(path: Path, dtype: np.dtype, offset: int, shape: tuple[int, ...]) -> np
 
 def read_pytorch(paths: Sequence[Path]) -> Tensors:
     """Uses PyTorch's restricted reader, which builds tensors and runs nothing from the file."""
-    try:
-        import torch
-    except ImportError as error:
-        raise InputError(
-            f"{paths[0]} needs PyTorch to be read: pip install 'langdims[pytorch]'."
-        ) from error
+    import torch
 
     def as_array(tensor: Any) -> np.ndarray:
         if tensor.dtype == torch.bfloat16:

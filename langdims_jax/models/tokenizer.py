@@ -1,61 +1,60 @@
-"""A model's tokenizer, exactly as transformers builds it.
+"""A model's tokenizer.
 
 Importing transformers takes seconds, so the pipeline that it builds is cached, and later runs need
 only the `tokenizers` library. Chat templates always go through transformers.
 """
 
+import codecs
 import functools
-import hashlib
-import importlib.metadata
+import itertools
 import os
+import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from langdims_jax.data.text import THINK, THOUGHT
 from langdims_jax.errors import InputError
+from langdims_jax.models.checkpoint import Checkpoint
 from langdims_jax.models.sentences import Sentences
-from langdims_jax.storage import cache_folder, write_atomically
-
-_FILES = ("tokenizer*", "vocab.*", "*.model", "merges.txt", "*_tokens*.json", "config.json")
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+from langdims_jax.models.tokenizer_files import describe_tokenizer, load_reference
+from langdims_jax.store.cache import remembered
+from langdims_jax.store.identity import digest, versions
 
 _BROKEN = "\ufffd"
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTES = {chr(256 + _UNPRINTABLE.index(n) if n in _UNPRINTABLE else n): n for n in range(256)}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        files = sorted({path for name in _FILES for path in folder.glob(name) if path.is_file()})
-        if not any(path.match(name) for path in files for name in _VOCABULARIES):
-            raise InputError(f"The model in {folder} has no tokenizer.json.")
-        digest = hashlib.sha256(importlib.metadata.version("transformers").encode())
-        for path in files:
-            digest.update(path.read_bytes())
-        cached = cache_folder("tokenizers") / f"{digest.hexdigest()}.json"
-        if not cached.exists():
-            write_atomically(cached, self._reference.backend_tokenizer.to_str().encode())
-        self.pipeline = tokenizers.Tokenizer.from_file(str(cached))
-        self.pipeline.no_padding()
-        self.pipeline.no_truncation()
+    def __init__(self, checkpoint: Checkpoint, is_decoder: bool = False) -> None:
+        self._folder = folder = checkpoint.folder
+        key = [checkpoint.tokenizer_hash, checkpoint.read_json("config.json"), is_decoder]
+        described = remembered(
+            "tokenizers",
+            digest([*key, versions()]),
+            lambda: describe_tokenizer(folder, self._reference, is_decoder),
+        )
+        self.pipeline = tokenizers.Tokenizer.from_str(described["pipeline"])
+        self.end_tokens = checkpoint.end_tokens | set(described["end_tokens"])
 
     @functools.cached_property
     def _reference(self) -> Any:
         return load_reference(self._folder)
 
-    def encode(self, texts: Sequence[str], chat: bool = False) -> list[list[int]]:
+    def encode(
+        self, texts: Sequence[str], chat: bool = False, think: bool = False
+    ) -> list[list[int]]:
         """With `chat`, each text is a user's turn, and only the template adds special tokens."""
         if chat:
-            texts = [self._as_chat(text) for text in texts]
-        encodings = self.pipeline.encode_batch_fast(list(texts), add_special_tokens=not chat)
-        return [_without_second_bos(encoding) for encoding in encodings]
+            texts = [self.as_chat(text, think) for text in texts]
+        return [_without_second_bos(each) for each in self._encode(texts, marked=not chat)]
 
     def encode_sentences(self, texts: Sequence[str], lang: str | None = None) -> Sentences:
-        encodings = self.pipeline.encode_batch_fast(list(texts))
+        encodings = self._encode(texts, marked=True)
         return Sentences.join(
             [each.ids for each in encodings],
             [each.special_tokens_mask for each in encodings],
@@ -71,6 +70,17 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return self.pipeline.decode(tokens, skip_special_tokens=not keep_special)
+
+    def output_text(self, tokens: Sequence[int], keep_special: bool = False) -> str:
+        """As `decode`, but without a last character of which only some bytes were written."""
+        if _BROKEN not in (text := self.decode(tokens, keep_special)):
+            return text
+        if self._byte_tokens:
+            return self.decode(self._with_valid_bytes(tokens), keep_special)
+        names = "".join(self.pipeline.id_to_token(token) or "" for token in tokens[-3:])
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder.decode(bytes(_BYTES.get(letter, 0) for letter in names))
+        return text.removesuffix(_BROKEN) if decoder.getstate()[0] else text
 
     def piece(self, token: int, before: Sequence[int]) -> str:
         """The text that a token adds. Part of a character shows as bytes, unless it ends one."""
@@ -88,21 +98,42 @@ class Tokenizer:
             return name
         return f"<{bytes(map(_BYTES.__getitem__, name)).hex(' ').upper()}>"
 
-    def _as_chat(self, text: str) -> str:
+    def as_chat(self, text: str, think: bool = False) -> str:
         if not self._reference.chat_template:
             raise InputError("This model has no chat template; run it without chat.")
-        return self._reference.apply_chat_template(
-            [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
-        )
+        turn = {"role": "user", "content": text}
+        try:
+            asked = self._reference.apply_chat_template(
+                [turn], tokenize=False, add_generation_prompt=True, enable_thinking=think
+            )
+        except Exception as error:  # a template can raise anything
+            raise InputError(
+                f"The chat template in {self._folder} fails: {error}. Mend it, or run without chat."
+            ) from error
+        is_forced = not think and asked.rstrip().endswith(THINK)  # some have no switch
+        return f"{asked}\n{THOUGHT}\n\n" if is_forced else asked
 
+    def _encode(self, texts: Sequence[str], marked: bool) -> list[tokenizers.Encoding]:
+        if broken := next(filter(_SURROGATE.search, texts), None):
+            raise InputError(f"The text {broken[:30]!r} is not valid Unicode. Give it as UTF-8.")
+        return self.pipeline.encode_batch_fast(list(texts), add_special_tokens=marked)
 
-def load_reference(folder: Path) -> Any:
-    from transformers import AutoTokenizer
+    @functools.cached_property
+    def _byte_tokens(self) -> list[int]:
+        """Each byte's token, in a vocabulary that falls back on bytes."""
+        ids = [self.pipeline.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        return [] if None in ids else [token or 0 for token in ids]
 
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        raise InputError(f"The tokenizer in {folder} does not load: {error}") from error
+    def _with_valid_bytes(self, tokens: Sequence[int]) -> list[int]:
+        """Such a vocabulary's decoder loses a whole run of bytes for one that is out of place."""
+        byte_of = {token: byte for byte, token in enumerate(self._byte_tokens)}
+        runs = [list(run) for _, run in itertools.groupby(tokens, byte_of.__contains__)]
+        for run in runs:
+            if run[0] in byte_of:
+                content = bytes(map(byte_of.__getitem__, run))
+                text, _ = codecs.utf_8_decode(content, "replace", run is not runs[-1])
+                run[:] = map(self._byte_tokens.__getitem__, text.encode())
+        return list(itertools.chain(*runs))
 
 
 def _without_second_bos(encoding: tokenizers.Encoding) -> list[int]:

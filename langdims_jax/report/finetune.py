@@ -14,14 +14,15 @@ from langdims_jax.finetune.run import METRICS, VERSION
 from langdims_jax.metrics.translation import LABELS
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import Picture, write_page
-from langdims_jax.runtime.outputs import Fields, read_record
+from langdims_jax.store.files import Fields
+from langdims_jax.store.record import read_record
 
 _POINTS = 300
 
 
 def read_metrics(run: str | os.PathLike[str]) -> Fields:
     path = Path(run).expanduser() / METRICS
-    return read_record(path, VERSION, "is missing or damaged, so that run is not finished")
+    return read_record(path, "is missing or damaged, so that run is not finished", VERSION)
 
 
 def write_finetune_report(

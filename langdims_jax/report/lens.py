@@ -8,9 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from langdims_jax.report.figures import heat_map, house_style, render
-from langdims_jax.runtime.outputs import write_csv
 from langdims_jax.steering.lens import Lens
-from langdims_jax.storage import write_atomically
+from langdims_jax.store.files import write_atomically, write_csv
 
 _LABEL_WIDTH = 11  # in narrow characters
 

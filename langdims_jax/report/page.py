@@ -8,7 +8,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from langdims_jax.report.figures import render
-from langdims_jax.storage import write_atomically
+from langdims_jax.store.files import write_atomically
 
 
 class Picture(NamedTuple):

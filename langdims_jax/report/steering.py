@@ -57,6 +57,8 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
         "steering.html",
         model=record["runs"][0]["model"]["name"],
         selects=folder.selects,
+        measures_on_test=any(run.get("measures_on_test") for run in record["runs"]),
+        identifiers=record.get("identifiers", {}),
         prompt=template_text(settings["template"], settings["source_lang"]),
         named_prompt=any(cell.method == "named" for row in rows for cell in row.cells)
         and template_text(settings["named_template"], settings["source_lang"]),

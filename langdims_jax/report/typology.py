@@ -9,7 +9,7 @@ from langdims_jax.errors import require_range
 from langdims_jax.report import typology_figures as figures
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import write_page
-from langdims_jax.runtime.outputs import Fields
+from langdims_jax.store.files import Fields
 from langdims_jax.typology.analysis import PICTURED
 from langdims_jax.typology.design import feature_ids
 from langdims_jax.typology.folder import REPORT

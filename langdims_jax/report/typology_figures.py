@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from scipy.cluster import hierarchy
 
 from langdims_jax.report.page import Picture
-from langdims_jax.runtime.outputs import Fields
+from langdims_jax.store.files import Fields
 from langdims_jax.typology.design import Group, group_languages
 from langdims_jax.typology.projection import language_tree, tsne_by_value
 from langdims_jax.typology.shuffles import ALPHA

@@ -1,5 +1,6 @@
 """Everything that depends on the hardware: the mesh, the number type, step sizes and memory."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from jax._src.compilation_cache import decompress_executable
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.models.weights import MODEL_AXIS
 from langdims_jax.runtime.mesh_shape import MeshShape
-from langdims_jax.storage import cache_folder
+from langdims_jax.store.cache import cache_folder
 
 AXES = "data", MODEL_AXIS
 
@@ -154,7 +157,34 @@ def _cpu_has_bfloat16() -> bool:
 
 
 def enable_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has set up a cache of their own."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+    """Keeps compiled programs between runs, unless the user has set up a cache of their own.
+
+    On several hosts only the first would write it, and then load what the others compile. On a CPU
+    those two programs order their collectives differently and wait for each other for ever.
+    """
+    if jax.process_count() > 1:
+        if jax.default_backend() == "cpu":  # where each host has its own keys, even in a shared one
+            jax.config.update("jax_enable_compilation_cache", False)
+            compilation_cache.reset_cache()
+    elif jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        _remove_cut_programs(folder := cache_folder("compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _remove_cut_programs(folder: Path) -> None:
+    """JAX writes them in place, and would warn about a cut one for ever. Each is checked once."""
+    mark = folder / "checked"
+    since = mark.stat().st_mtime_ns if mark.exists() else 0
+    with contextlib.suppress(OSError):  # another process is at it, or another user owns the mark
+        mark.touch()
+        for path in folder.glob("*-cache"):
+            if path.stat().st_mtime_ns >= since and not _is_whole(path.read_bytes()):
+                path.unlink()
+
+
+def _is_whole(program: bytes) -> bool:
+    try:
+        return bool(decompress_executable(program))
+    except Exception:  # each of JAX's compressors has an error of its own
+        return False

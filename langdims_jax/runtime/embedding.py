@@ -1,5 +1,6 @@
 """Sentence vectors: each layer's mean over a sentence's tokens, without the special ones."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from langdims_jax.errors import InputError
+from langdims_jax.errors import NOT_FINITE_STATES, InputError
 from langdims_jax.models.language_tags import MissingLanguage
 from langdims_jax.models.layers import Norm
 from langdims_jax.models.sentences import Sentences
@@ -38,10 +39,19 @@ def embed(
     """
     if isinstance(sentences, str) or not len(sentences):
         raise InputError("Give a list of one or more sentences.")
+    pooling = pooling_for(model, pooling)
     batches = tokenise(model, sentences, lang, pooling)
     return np.concatenate(
         list(map(finish, batches, launch(model, batches, pooling), strict=True)), 1
     )
+
+
+def pooling_for(model: AnyModel, pooling: Pooling) -> Pooling:
+    """With its defaults filled in. A decoder without BOS makes a word its attention sink."""
+    if pooling.skip_first_token is not None:
+        return pooling
+    is_word = not isinstance(model, EncoderModel) and not model.tokenizer.encode([""])[0]
+    return dataclasses.replace(pooling, skip_first_token=is_word)
 
 
 def tokenise(
@@ -71,7 +81,10 @@ def tokenise(
             place = places[first + row] if places else f"Sentence {first + row + 1}"
             label = f"{place}: the text {texts[first + row][:30]!r}"
             if not batch.text_lengths[row]:
-                raise InputError(f"{label} has no token to average.")
+                why = (
+                    ", as skip_first_token leaves out the first" if pooling.skip_first_token else ""
+                )
+                raise InputError(f"{label} has no token to average{why}.")
             model.require_readable(batch.split()[row].tolist(), label)
     return batches
 
@@ -106,7 +119,7 @@ def _sum(model: AnyModel, batch: Sentences, pooling: Pooling) -> Totals:
 def finish(batch: Sentences, totals: Totals) -> Float[np.ndarray, "layers+1 sentences width"]:
     vectors = np.asarray(totals)[:, : len(batch.lengths)]
     if not np.isfinite(vectors[-1]).all():  # the residual stream carries a NaN to the last layer
-        raise InputError("The model's states hold NaN or infinity; its weights may be damaged.")
+        raise InputError(NOT_FINITE_STATES)
     return vectors
 
 

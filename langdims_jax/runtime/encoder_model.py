@@ -38,8 +38,10 @@ class EncoderModel(Model):
             raise InputError(f"{self.checkpoint.name} is not one of {', '.join(ENCODER_FAMILIES)}.")
         self.config = config = parse_encoder_config(raw)
         self.longest_input = config.context
-        self.tokenizer = (TaggedTokenizer if config.translates else Tokenizer)(
-            self.checkpoint.folder
+        self.tokenizer = (
+            TaggedTokenizer(self.checkpoint.folder)
+            if config.translates
+            else Tokenizer(self.checkpoint)
         )
         return Encoder(config), {"heads": config.heads, "MLP units": config.mlp_width}
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from langdims_jax.errors import require_range
+from langdims_jax.errors import NOT_FINITE_STATES, InputError, require_range
 from langdims_jax.models.attention import SCRATCH_SLOT
 from langdims_jax.models.sites import UNEDITED, Intervention
 from langdims_jax.runtime import hosts
@@ -21,10 +21,11 @@ from langdims_jax.runtime.devices import round_up
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.programs import Draw
 from langdims_jax.runtime.replicas import deal, spread
-from langdims_jax.runtime.sampling import Sampler
+from langdims_jax.runtime.sampling import NOT_FINITE, Sampler
 from langdims_jax.runtime.slots import SlotAllocator
 from langdims_jax.runtime.steps import ON_DEVICE, PrefillBatch, Track, pack
 from langdims_jax.runtime.stops import StopStrings
+from langdims_jax.store.generations import LENGTH, STOP, Output
 
 
 class Request(NamedTuple):
@@ -41,6 +42,10 @@ class Completion(NamedTuple):
     text: str
     tokens: list[int]
     ended: bool  # by an end token or a stop string, rather than by the length limit
+
+    @property
+    def output(self) -> Output:
+        return Output(self.text, STOP if self.ended else LENGTH)
 
 
 _Numbered = tuple[int, Request]
@@ -110,7 +115,7 @@ class _Engine:
         self.batch_size = batch_size or self.plan.decode_sizes[-1]
         self.edit, self.sampler = programs.put((edit, Sampler.of(decoding)))
         self.stops = StopStrings(model.tokenizer, decoding.stop)
-        self.end_tokens = model.checkpoint.end_tokens
+        self.end_tokens = model.tokenizer.end_tokens
 
         groups = _by_prompt(enumerate(requests))
         # Rows that are admitted together, to share the layers below their edits; 0 for none.
@@ -234,6 +239,8 @@ class _Engine:
         for row, token in zip(rows, chosen.tolist(), strict=False):
             if row.done:  # it ended while this step was already under way
                 continue
+            if token == NOT_FINITE:
+                raise InputError(NOT_FINITE_STATES)
             at_end_token = token in self.end_tokens
             if not at_end_token:
                 row.output.append(token)

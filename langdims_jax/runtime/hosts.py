@@ -16,9 +16,9 @@ import numpy as np
 from flax import serialization
 from jax.experimental import multihost_utils
 
-from langdims_jax import buckets
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.runtime.outputs import digest, locked
+from langdims_jax.store import buckets
+from langdims_jax.store.identity import digest
 
 _SMALL, _LARGE = 1 << 12, 1 << 22  # bytes that each process sends at a time; each size is compiled
 _PATIENCE = 30  # seconds that a process which has failed waits for the others
@@ -108,8 +108,6 @@ def shared_output(place: str | os.PathLike[str]) -> Iterator[str]:
         if not buckets.is_url(place):
             place = os.path.abspath(os.path.expanduser(place))  # noqa: PTH100, PTH111
             _require_visible(place)
-        elif is_leader():
-            stack.enter_context(locked(place))
         path = stack.enter_context(buckets.working_copy(place, keep=is_leader()))
         gather("copied")  # only now may the leader write
         yield path

@@ -24,6 +24,8 @@ from langdims_jax.runtime import devices as hardware
 from langdims_jax.runtime import hosts
 from langdims_jax.runtime.mesh_shape import MeshShape, fitting_shape, parse_mesh
 from langdims_jax.runtime.programs import Programs
+from langdims_jax.store.files import Fields
+from langdims_jax.store.identity import Identity
 
 
 class Model(abc.ABC):
@@ -119,6 +121,16 @@ class Model(abc.ABC):
             "dtype": self.dtype.name,
         }
 
+    def identify(
+        self, settings: Fields, about: Fields | None = None, former: Fields | None = None
+    ) -> Identity:
+        """The identity of what this model makes under these settings."""
+        return Identity(
+            settings | {"model": self.checkpoint.fingerprint, "dtype": self.dtype.name},
+            {"model": self.describe(), **(about or {})},
+            {"model": self.checkpoint.former_fingerprint, **(former or {})},
+        )
+
 
 class LanguageModel(Model):
     """A decoder."""
@@ -128,7 +140,7 @@ class LanguageModel(Model):
     def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
         self.config = config = parse_config(raw)
         self.longest_input = config.context - 1  # with room for an output token
-        self.tokenizer = Tokenizer(self.checkpoint.folder)
+        self.tokenizer = Tokenizer(self.checkpoint, is_decoder=True)
         sizes = {
             "heads": config.heads,
             "key units": config.kv_heads * config.head_dim,
@@ -141,8 +153,8 @@ class LanguageModel(Model):
     def decoder(self) -> Decoder:
         self._require_room()
         tensors = self.checkpoint.tensors.renamed(decoder_tensor_name)
-        has_head = HEAD in tensors.shapes or not self.config.tied_embeddings
-        return fill(Decoder(self.config, has_head, self.mesh.size), tensors, self.dtype, self.mesh)
+        blueprint = Decoder(self.config, HEAD in tensors.shapes, self.mesh.size)
+        return fill(blueprint, tensors, self.dtype, self.mesh)
 
     @functools.cached_property
     def programs(self) -> Programs:
@@ -150,10 +162,14 @@ class LanguageModel(Model):
         return Programs(self.decoder, self.mesh, self.dtype)
 
     def encode(
-        self, texts: Sequence[str], chat: bool = False, places: Sequence[str] | None = None
+        self,
+        texts: Sequence[str],
+        chat: bool = False,
+        places: Sequence[str] | None = None,
+        think: bool = False,
     ) -> list[list[int]]:
         """Tokenises, and refuses what the model cannot read. `places` label the texts."""
-        encoded = self.tokenizer.encode(texts, chat)
+        encoded = self.tokenizer.encode(texts, chat, think)
         for index, (text, tokens) in enumerate(zip(texts, encoded, strict=True)):
             place = places[index] if places else f"Prompt {index + 1}"
             self.require_readable(tokens, f"{place}: the text {text[:30]!r}")

@@ -9,11 +9,12 @@ class Pooling:
 
     Attributes:
         final_norm: pass the last layer through the model's final norm first, if it has one.
-        skip_first_token: leave out position 0, where a decoder without BOS has massive activations.
+        skip_first_token: leave out position 0, whose massive activations would swamp the mean.
+            By default that is done for a decoder without BOS.
     """
 
     final_norm: bool = False
-    skip_first_token: bool = False
+    skip_first_token: bool | None = None
 
 
 MEAN = Pooling()

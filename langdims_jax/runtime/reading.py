@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from langdims_jax.errors import NOT_FINITE_STATES, InputError
 from langdims_jax.models.sentences import Sentences
 from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Intervention, Site
 from langdims_jax.runtime.encoder_model import AnyModel, EncoderModel
@@ -118,12 +119,14 @@ def hidden_states(
 
     None has passed the model's final norm. M2M100 and NLLB need the text's `lang`.
     """
+    if not isinstance(lang, str | None):
+        raise InputError("hidden_states reads unsteered states; `lang` is the text's language.")
     layers = range(model.config.layers + 1)
     steps = [
         np.stack([step.states[Site.RESIDUAL, layer] for layer in layers])[:, step.owners != PADDING]
         for step in _read_one(model, text, lang)
     ]
-    return np.concatenate(steps, axis=1)
+    return require_finite(np.concatenate(steps, axis=1))
 
 
 def logits(model: LanguageModel, text: str | Sequence[int]) -> Float[np.ndarray, "tokens vocab"]:
@@ -133,7 +136,13 @@ def logits(model: LanguageModel, text: str | Sequence[int]) -> Float[np.ndarray,
         np.asarray(model.programs.logits(step.states[last]))[step.owners != PADDING]
         for step in _read_one(model, text)
     ]
-    return np.concatenate(steps)
+    return require_finite(np.concatenate(steps))
+
+
+def require_finite(array: np.ndarray) -> np.ndarray:
+    if not np.isfinite(array).all():
+        raise InputError(NOT_FINITE_STATES)
+    return array
 
 
 def _read_one(

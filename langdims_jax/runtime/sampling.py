@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, Int, UInt32
 from langdims_jax.runtime.decoding import Decoding
 
 Logits = Float[Array, "rows vocab"]
+NOT_FINITE = -2
+"""Stands for the token of a row whose logits hold NaN."""
 
 
 class Sampler(NamedTuple):
@@ -36,12 +38,14 @@ class Sampler(NamedTuple):
         seen = logits[rows, history]
         seen = jnp.where(seen < 0, seen * self.penalty, seen / self.penalty)
         logits = logits.at[rows, history].set(seen)
-        if self.temperature is None:
-            return logits.argmax(-1)
-        logits = self.restrict(logits / self.temperature)
-        return jax.vmap(jax.random.categorical)(
-            jax.random.wrap_key_data(keys, impl="threefry2x32"), logits
-        )
+        chosen = logits.argmax(-1)  # which is a NaN's place, if there is one
+        is_finite = jnp.isfinite(logits[rows[:, 0], chosen])
+        if self.temperature is not None:
+            chosen = jax.vmap(jax.random.categorical)(
+                jax.random.wrap_key_data(keys, impl="threefry2x32"),
+                self.restrict(logits / self.temperature),
+            )
+        return jnp.where(is_finite, chosen, NOT_FINITE)
 
     def restrict(self, logits: Logits) -> Logits:
         """Applies top-k, then top-p."""

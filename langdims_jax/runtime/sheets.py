@@ -32,9 +32,11 @@ class Sheet(NamedTuple):
         return jnp.where(self.positions > 0, 1, UNEDITED)
 
 
-def pack_sheets(sequences: Sequence[list[int]], fewest: Sequence[int]) -> Iterator[Sheet]:
+def pack_sheets(
+    sequences: Sequence[list[int]], fewest: Sequence[int], most_shared: int
+) -> Iterator[Sheet]:
     """Sheets of one size. To fill one, a sequence may be cut to its `fewest` tokens."""
-    shared = os.path.commonprefix(list(sequences))[: min(fewest) - 1]
+    shared = os.path.commonprefix(list(sequences))[: most_shared if sequences[1:] else 0]
     size, waiting = round_up(max(map(len, sequences)), [_SIZE]), list(range(len(sequences)))
     while waiting:
         cells = [(token, position, SHARED) for position, token in enumerate(shared)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from langdims_jax.errors import InputError
+from langdims_jax.errors import NOT_FINITE_STATES, InputError
 from langdims_jax.models.attention import SCRATCH_SLOT
 from langdims_jax.models.sentences import Sentences
 from langdims_jax.runtime.beams import Beams, Search
@@ -87,7 +87,7 @@ def _advance(programs: T5Programs, pools: Pools, seats: Sequence[_Seat], candida
     )
     scores, tokens = programs.decode(pools, step, source.layout, candidates)
     if np.isnan(scores[: len(rows)]).any():
-        raise InputError("The model's logits hold NaN; its weights may be damaged.")
+        raise InputError(NOT_FINITE_STATES)
     start = 0
     for seat in seats:
         own = slice(start, start := start + len(seat.beams.running))

@@ -30,7 +30,7 @@ class TranslationModel(Model):
     longest_input = 512  # its positions have no limit, but it was trained on no more
 
     def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
-        self.config, self.tokenizer = parse_t5_config(raw), Tokenizer(self.checkpoint.folder)
+        self.config, self.tokenizer = parse_t5_config(raw), Tokenizer(self.checkpoint)
         return Blueprint(self.config, has_head=True).weights, {"part, as T5 translates unsplit": 1}
 
     @functools.cached_property

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,11 +16,15 @@ from jaxtyping import Float, Int
 
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.errors import InputError
+from langdims_jax.models.checkpoint import Checkpoint
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.outputs import digest
-from langdims_jax.storage import write_atomically
+from langdims_jax.steering.recipe import POSITIONS, SITES, require_choice
+from langdims_jax.store.files import write_atomically
+from langdims_jax.store.identity import digest
 
-FORMAT, VERSION = "langdims-control", 2
+FORMAT, VERSION = "langdims-control", 3
+logger = logging.getLogger(__name__)
+OPERATIONS = ("overwrite", "add", "add_keeping_norm")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,6 +48,13 @@ class LanguageControl:
     places: Int[np.ndarray, "k 2"] | None = None
     operation: str = "overwrite"
     template: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("A control's operation", self.operation, OPERATIONS)
+        if not np.isfinite(self.values).all() or not np.isfinite(self.alpha):
+            raise InputError("The control holds NaN or infinity. Find it again.")
+        if np.shape(self.values) != np.shape(self.indices) or np.min(self.indices, initial=0) < 0:
+            raise InputError("A control needs one value for each index, and no index below 0.")
 
     @functools.cached_property
     def by_place(self) -> dict[tuple[int, int], Int[np.ndarray, " entries"]]:
@@ -76,6 +88,15 @@ class Control:
     record: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # how it was found
     edit_first_token: bool = False
 
+    def __post_init__(self) -> None:
+        require_choice("A control's site", self.site, SITES)
+        require_choice("A control's positions", self.positions, POSITIONS)
+
+    @property
+    def chat(self) -> bool:
+        """Whether it was found on prompts in the model's chat template."""
+        return self.record.get("settings", {}).get("chat", False)
+
     @property
     def source_lang(self) -> str:
         return self.record.get("settings", {}).get("source_lang", ENGLISH)
@@ -101,11 +122,20 @@ class Control:
                 raise InputError(
                     f"{misfit}{model.checkpoint.name}: {key} is {value}, not {self.model[key]}."
                 )
-        if not other_weights and self.model["fingerprint"] != model.checkpoint.fingerprint:
+        if not other_weights and not self._was_found_on(model.checkpoint):
             raise InputError(
-                f"{misfit}{model.checkpoint.name}: the weights differ. If one is fine-tuned from "
-                "the other, allow_other_weights applies the control anyway."
+                f"{misfit}{model.checkpoint.name}: the weights differ, or config.json does. If one "
+                "is fine-tuned or converted from the other, allow_other_weights applies it anyway."
             )
+
+    def warn_if_it_failed(self, code: str) -> None:
+        if self[code].works is False:
+            logger.warning("No setting worked for %s when this was tuned.", language_name(code))
+
+    def _was_found_on(self, checkpoint: Checkpoint) -> bool:
+        if "network" in self.model:
+            return self.model["network"] == checkpoint.network_hash
+        return self.model["fingerprint"] == checkpoint.former_fingerprint  # before version 3
 
     def digest(self) -> str:
         """Changes whenever the control would steer differently."""
@@ -144,7 +174,7 @@ class Control:
 
 
 def model_record(model: LanguageModel) -> dict[str, Any]:
-    return {**model.describe(), **_shape(model)}
+    return {**model.describe(), "network": model.checkpoint.network_hash, **_shape(model)}
 
 
 def _shape(model: LanguageModel) -> dict[str, Any]:
@@ -156,19 +186,21 @@ def load_control(path: str | os.PathLike[str]) -> Control:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
-                raise InputError(f"{path} is not a langdims control.")
+                raise InputError("It is not a langdims control.")
             if int(metadata["version"]) > VERSION:
-                raise InputError(f"{path} comes from a newer langdims; upgrade to read it.")
+                raise InputError("It comes from a newer langdims; upgrade to read it.")
             fields = json.loads(metadata["languages"])
             for name in file.offset_keys():
                 code, _, field = name.rpartition(".")
                 fields[code][field] = file.get_tensor(name)
-    except (OSError, safetensors.SafetensorError) as error:
+        model, record = json.loads(metadata["model"]), json.loads(metadata["record"])
+        languages = {code: LanguageControl(**each) for code, each in fields.items()}
+        first = json.loads(metadata.get("edit_first_token", "false"))
+        return Control(languages, model, metadata["site"], metadata["positions"], record, first)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{path} is not a readable control file ({error}). If it is damaged, put back a copy, "
             "or delete it and run find again."
         ) from error
-    model, record = json.loads(metadata["model"]), json.loads(metadata["record"])
-    languages = {code: LanguageControl(**each) for code, each in fields.items()}
-    first_token = json.loads(metadata.get("edit_first_token", "false"))
-    return Control(languages, model, metadata["site"], metadata["positions"], record, first_token)

@@ -116,7 +116,7 @@ class Distiller:
         starts = np.array([len(each.named_prompt) - 1 for each in lessons])
         taught: dict[int, Taught] = {}
         sums = np.zeros((2, 3, len(self._layers), self._config.width))  # of 1, x and x²
-        for sheet in pack_sheets(sequences, list(map(len, sequences))):
+        for sheet in pack_sheets(sequences, list(map(len, sequences)), int(starts.min())):
             states, past = self._read(sheet, self._config.layers), _past(sheet, starts)
             for index in np.unique(sheet.owners[sheet.owners >= 0]):
                 taught[index] = np.asarray(states[-1])[(sheet.owners == index) & (past >= 0)]
@@ -134,7 +134,9 @@ class Distiller:
         starts = np.array([len(each.prompt) - 1 for each in lessons])
         fewest = [len(each.prompt) + len(each.answer[:_FEWEST_ANSWERED]) for each in lessons]
         exercises = []
-        for sheet in pack_sheets([each.prompt + each.answer for each in lessons], fewest):
+        for sheet in pack_sheets(
+            [each.prompt + each.answer for each in lessons], fewest, int(starts.min())
+        ):
             past, size = _past(sheet, starts), 5 * len(sheet.tokens) // 8  # the head is dear
             cells = np.flatnonzero((sheet.owners >= 0) & (past >= 0))
             scored, counts = np.resize(cells, size), np.arange(size) < len(cells)

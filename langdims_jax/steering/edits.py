@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from langdims_jax.errors import InputError
 from langdims_jax.models.config import DecoderConfig
 from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Site, Units
 from langdims_jax.runtime.devices import round_up
@@ -27,6 +28,13 @@ def overwrite(
 ) -> Float[Array, "... width"]:
     """A copy of `hidden` with hidden[..., indices] = alpha * values. Works under jit and vmap."""
     hidden = jnp.asarray(hidden)
+    if not isinstance(indices, jax.core.Tracer):
+        known = np.ravel(indices)
+        if len(set(known.tolist())) < len(known) or abs(known).max(initial=0) >= hidden.shape[-1]:
+            raise InputError(
+                "The indices repeat, or lie outside the states. If they are a control's, it spans "
+                "several layers, and is no overwrite of one; find one with the method paper."
+            )
     return hidden.at[..., indices].set((alpha * jnp.asarray(values)).astype(hidden.dtype))
 
 
@@ -119,6 +127,10 @@ def build_edit(
         alphas[number], adds[number] = setting.alpha, language.operation != "overwrite"
         keeps_norm[number] = language.operation == "add_keeping_norm"
         for site, layer, chosen in places:
+            if layer > config.layers or language.indices[chosen].max(initial=0) >= site.size(
+                config
+            ):
+                raise InputError("The control names a layer or a unit that the model lacks.")
             # Settings that differ only in alpha, or move one pattern between layers, share a row.
             key = (language, None if language.places is None else layer)
             row = (len(contents[site]) + 1, language.indices[chosen], language.values[chosen])

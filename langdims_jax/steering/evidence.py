@@ -1,5 +1,6 @@
 """What the methods measure on a corpus. Each measurement is made once, when it is first needed."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -12,9 +13,10 @@ from jaxtyping import Float, Int
 
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.metrics.scores import Judge
 from langdims_jax.runtime import hosts
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.outputs import digest
+from langdims_jax.runtime.reading import require_finite
 from langdims_jax.steering.dimensions import massive_dimensions
 from langdims_jax.steering.distilling import Distiller
 from langdims_jax.steering.grid import Cell
@@ -23,7 +25,8 @@ from langdims_jax.steering.neurons import PerNeuron, measure_neurons
 from langdims_jax.steering.recipe import METHODS, Recipe
 from langdims_jax.steering.sentences import KOJIMA_LANGUAGES, Sentences, Tokens
 from langdims_jax.steering.statistics import Statistics, measure
-from langdims_jax.storage import write_atomically
+from langdims_jax.store.files import write_atomically
+from langdims_jax.store.identity import digest
 
 Arrays = dict[str, np.ndarray]
 logger = logging.getLogger(__name__)
@@ -55,6 +58,7 @@ class Evidence:
         codes: Sequence[str],
         methods: Sequence[str],
         folder: Path | None = None,
+        lid_model: str | None = None,
     ) -> None:
         if model.config.parallel_block and "pre_mlp" in (recipe.site, recipe.final_site):
             raise InputError("This model runs attention and MLP side by side, so has no pre_mlp.")
@@ -66,6 +70,9 @@ class Evidence:
         self._neurons = functools.cache(self._measure_neurons)
         self._lessons = functools.cache(self._gather_lessons)
         self.distilled = functools.cache(self._distil)
+        self.judge = functools.cache(
+            lambda code: Judge(code, sentences.corpus.lines.get(code, ()), lid_model)
+        )
 
     def draw(self, cell: Cell) -> dict[str, Tokens]:
         """The sentences that a cell's method reads, the target's first. It loads no weights."""
@@ -148,7 +155,7 @@ class Evidence:
 
     def _gather_lessons(self, count: int, seed: int) -> dict[str, list[Lesson]]:
         examples = {code: self.sentences.lessons(code, seed, count) for code in self._codes}
-        return gather_lessons(self.model, self.recipe, examples)
+        return gather_lessons(self.model, self.recipe, examples, self.judge)
 
     def _distil(self, pattern: Cell) -> Arrays:
         def compute() -> Arrays:
@@ -161,10 +168,17 @@ class Evidence:
 
     def _kept(self, kind: str, inputs: Any, compute: Callable[[], Arrays]) -> Arrays:
         """Every host measures, and all use the first one's figures, which may differ by a bit."""
+
+        def measured() -> Arrays:
+            return {name: require_finite(x) for name, x in hosts.leaders(compute()).items()}
+
         if self._folder is None:
-            return hosts.leaders(compute())
-        key = digest([self.model.checkpoint.fingerprint, self.model.dtype.name, inputs])
-        path = self._folder / f"{kind}-{key}.safetensors"
-        if not path.exists():
-            write_atomically(path, safetensors.numpy.save(hosts.leaders(compute())))
+            return measured()
+        model = self.model.checkpoint
+        for fingerprint in (model.former_fingerprint, model.fingerprint):
+            key = digest([fingerprint, self.model.dtype.name, inputs])
+            path = self._folder / f"{kind}-{key}.safetensors"
+            with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
+                return safetensors.numpy.load_file(path)
+        write_atomically(path, safetensors.numpy.save(measured()))
         return safetensors.numpy.load_file(path)

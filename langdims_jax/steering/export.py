@@ -8,14 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
+from langdims_jax.data.languages import spellings
 from langdims_jax.errors import InputError
 from langdims_jax.models.sites import Site
-from langdims_jax.runtime.outputs import Fields, claim, exclusive, has_content, versions
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Steering
 from langdims_jax.steering.generation import resolve
 from langdims_jax.steering.recipe import EXPORT_FORMATS, require_choice
-from langdims_jax.storage import write_atomically
+from langdims_jax.store.files import Fields, write_atomically
+from langdims_jax.store.identity import Identity
+from langdims_jax.store.record import claim
 
 _MODULES = {
     Site.RESIDUAL: "",
@@ -41,10 +43,11 @@ def export_control(
     if not all(len(control[code].indices) for code in codes):
         raise InputError("This control edits no states, so there is nothing to export.")
     content = _hooks(control, codes) if format == "pytorch" else _gguf(control, codes[0])
-    with exclusive(path):
-        settings = {"control": control.digest(), "format": format, "langs": codes}
-        claim(path, settings, {"model": control.model, "versions": versions()}, has_content(path))
+    settings = {"control": control.digest(), "format": format, "langs": codes}
+    with claim(path, Identity(settings, {"model": control.model})):
         write_atomically(path, content)
+    for code in codes:
+        control.warn_if_it_failed(code)
     return path
 
 
@@ -73,6 +76,7 @@ def _hooks(control: Control, codes: list[str]) -> bytes:
         "model": control.model["name"],
         "positions": control.positions,
         "edit_first_token": control.edit_first_token,
+        "names": {name: code for code in codes for name in spellings(code)},
         "languages": {code: list(edits(code)) for code in codes},
     }
     source = Path(__file__).with_name("hook.py").read_text("utf-8")

@@ -8,15 +8,7 @@ from typing import Any
 
 from langdims_jax.data.languages import language_code, language_name
 from langdims_jax.errors import InputError
-from langdims_jax.metrics.identification import load_identifier
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.outputs import (
-    digest,
-    exclusive,
-    has_content,
-    require_same_settings,
-    versions,
-)
 from langdims_jax.steering import tuning
 from langdims_jax.steering.candidates import Candidates, default_anchor, default_k
 from langdims_jax.steering.control import Control, LanguageControl, load_control, model_record
@@ -26,6 +18,9 @@ from langdims_jax.steering.methods import derive
 from langdims_jax.steering.recipe import AUTO, METHODS, Recipe
 from langdims_jax.steering.sentences import CorpusLike, Sentences, language_codes, open_for_search
 from langdims_jax.steering.trials import Runner
+from langdims_jax.store.files import has_content, remove_drafts
+from langdims_jax.store.identity import digest, versions
+from langdims_jax.store.record import exclusive
 
 _ALPHAS_FOR_ONE_LAYER, _SETTINGS_TRIED, _DISTILLED_ALPHAS = 7, 15, 3
 _FIRST_LOOK = 5  # settings of the paper's method that compete with a distilled control
@@ -52,18 +47,15 @@ class Search:
         self._evidence = Evidence(model, sentences, recipe, self.codes, self._methods)
         self._runner = Runner(self._evidence, recipe.decoding)
         draws = {code: self._draw(self._contest(self._methods[-1], code)) for code in self.codes}
-        self.settings = {
-            **dataclasses.asdict(recipe),
-            "langs": self.codes,
-            "corpus": digest(draws),
-            "model": model.checkpoint.fingerprint,
-            "dtype": model.dtype.name,
-        }
+        settings = dataclasses.asdict(recipe) | {"langs": self.codes}
+        settings["corpus"] = self._corpus.digest()
+        self.identity = model.identify(settings, former={"corpus": digest(draws)})
 
     def run(self, found: Control | None = None) -> Iterator[Control]:
         """Yields the control anew as each language is added to those already `found`."""
         recipe = self.recipe
-        record = {"settings": self.settings, "files": self._corpus.origins, "versions": versions()}
+        record = {"settings": self.identity.settings, "files": self._corpus.origins}
+        record["versions"] = versions()
         control = found or Control(
             {},
             model_record(self._model),
@@ -85,7 +77,8 @@ class Search:
             if found:
                 # A version 1 file records fewer choices; it was made with the others' defaults.
                 stored = dataclasses.asdict(Recipe()) | found.record.get("settings", {})
-                require_same_settings(path, stored, self.settings)
+                self.identity.require_same(path, stored)
+            remove_drafts(path)
             for control in self.run(found):
                 control.save(path)
             return load_control(path)
@@ -93,6 +86,8 @@ class Search:
     def _possible(self, recipe: Recipe) -> list[str]:
         """The paper's method needs sentences in the targets, and distilling needs sources."""
         if len(methods := recipe.methods) == 1:
+            if recipe.method == AUTO and (given := recipe.paper_choices):
+                logger.info("The method is paper, since distilling has no %s.", given[0])
             return methods
         if not (missing := [code for code in self.codes if not self._corpus.has(code)]):
             return methods
@@ -138,8 +133,8 @@ class Search:
         """Checks a language's sentences, and returns them: measured ones, then held-out ones."""
         measured = list(self._evidence.draw(contest).values())
         held = self._evidence.sentences.held_out(contest.lang, self.recipe.seed)
-        if held:
-            load_identifier(None).label(contest.lang)
+        if held or "distilled" in self._methods:
+            self._evidence.judge(contest.lang)
         self._runner.encode(contest, held)
         sources, references = [each.source for each in held], [each.reference for each in held]
         padding = [None] * (2 - len(measured))  # the layout that stored digests have
@@ -170,6 +165,7 @@ class Search:
         if rivals and (best in first_look or not result["works"]):
             best, result = tuning.tune(runner, cells[:1] + rivals[0], examples)
         result["references"] = "model" if held[0].reference is None else "corpus"
+        result["identifier"] = self._evidence.judge(code).identifier.name
         if not result["works"]:
             logger.warning(
                 "No setting works for %s: at best %.0f%% of outputs were usable, with quality %.1f "

@@ -1,24 +1,25 @@
 """Generates text, steered or not."""
 
 import collections
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from langdims_jax.data.languages import language_code, language_name
+from langdims_jax.data.languages import language_code
+from langdims_jax.data.text import THINK
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.models.config import DecoderConfig
 from langdims_jax.models.sites import UNEDITED, Site
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.engine import Completion, Request, complete
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.outputs import digest
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Edit, Setting, Steering, build_edit
 from langdims_jax.steering.recipe import MAX_ALPHA, POSITIONS, require_choice
 from langdims_jax.steering.templates import fill_template
+from langdims_jax.store.generations import Output
+from langdims_jax.store.identity import digest
 
 Lang = str | Steering | None
-logger = logging.getLogger(__name__)
 
 
 class Job:
@@ -32,15 +33,20 @@ class Job:
         lang: Lang | Sequence[Lang] = None,
         decoding: Decoding | None = None,
         *,
-        chat: bool = False,
+        chat: bool | None = None,
+        think: bool = False,
         allow_other_weights: bool = False,
         places: Sequence[str] | None = None,
     ) -> None:
         self._model, self._decoding = model, decoding or Decoding()
+        self.chat, self.think = uses_chat(control, chat) or think, think
         settings = settings_for(model, len(prompts), control, lang, allow_other_weights)
         prompts = [as_asked(*pair) for pair in zip(prompts, settings, strict=True)]
         limits = [self._decoding.max_new_tokens] * len(prompts)
-        encoded = model.encode(prompts, chat, places)
+        encoded = model.encode(prompts, self.chat, places, think)
+        # Where the template opens the reasoning, the output repeats that, so scores can skip it.
+        is_open = think and model.tokenizer.as_chat("", think).rstrip().endswith(THINK)
+        self._opening = THINK if is_open else ""
         self._edit, requests = steered_requests(model.config, encoded, settings, limits)
 
         self.requests: list[Request] = []
@@ -58,7 +64,13 @@ class Job:
         indices = list(range(len(self.requests)) if only is None else only)
         requests = [self.requests[index] for index in indices]
         for completion in complete(self._model, requests, self._decoding, self._edit, batch_size):
-            yield completion._replace(request=indices[completion.request])
+            text = self._opening + completion.text
+            yield completion._replace(request=indices[completion.request], text=text)
+
+
+def uses_chat(control: Control | None, chat: bool | None) -> bool:
+    """Unless told otherwise, prompts take the form that the control was found on."""
+    return bool(control and control.chat) if chat is None else chat
 
 
 def settings_for(
@@ -80,8 +92,8 @@ def settings_for(
         raise InputError("A language was given, but no control to steer with.")
     steerings = [Steering(each) if isinstance(each, str) else each for each in langs]
     for code in {language_code(steering.lang) for steering in steerings if steering}:
-        if control and control[code].works is False:
-            logger.warning("No setting worked for %s when this was tuned.", language_name(code))
+        if control:
+            control.warn_if_it_failed(code)
     resolved = {each: resolve(each, control) for each in set(steerings) if each and control}
     return [resolved[steering] if steering else None for steering in steerings]
 
@@ -130,47 +142,45 @@ def stream(
     lang: Lang | Sequence[Lang] = None,
     decoding: Decoding | None = None,
     *,
-    chat: bool = False,
+    chat: bool | None = None,
+    think: bool = False,
     batch_size: int | None = None,
     allow_other_weights: bool = False,
-) -> Iterator[tuple[int, str]]:
-    """Like `generate`, but yields (index, output) as each prompt finishes."""
-    prompts = [prompts] if isinstance(prompts, str) else prompts
-    job = Job(
-        model, prompts, control, lang, decoding, chat=chat, allow_other_weights=allow_other_weights
-    )
-    return ((done.request, done.text) for done in job.run(batch_size=batch_size))
-
-
-def generate(
-    model: LanguageModel,
-    prompts: str | Sequence[str],
-    control: Control | None = None,
-    lang: Lang | Sequence[Lang] = None,
-    decoding: Decoding | None = None,
-    *,
-    chat: bool = False,
-    batch_size: int | None = None,
-    allow_other_weights: bool = False,
-) -> list[str]:
-    """Each prompt's output, in order.
+) -> Iterator[tuple[int, Output]]:
+    """Yields each prompt's index and output as it finishes.
 
     Args:
         control: from `find_control` or `load_control`. Without one, nothing is steered.
         lang: a language or a `Steering` for all prompts, or a list with one for each, in which None
             leaves a prompt unsteered. A control with a single language needs none.
-        chat: wrap each prompt in the model's chat template, as a user's turn.
+        chat: wrap each prompt in the model's chat template, as a user's turn. By default that is
+            done if the control was found so.
+        think: let a reasoning model think first, in the chat template.
         batch_size: rows decoded together. The default suits the device and its free memory.
         allow_other_weights: accept a control found on another model of the same shape.
     """
-    finished = stream(
+    job = Job(
         model,
-        prompts,
+        [prompts] if isinstance(prompts, str) else prompts,
         control,
         lang,
         decoding,
         chat=chat,
-        batch_size=batch_size,
+        think=think,
         allow_other_weights=allow_other_weights,
     )
-    return [output for _, output in sorted(finished)]
+    return ((done.request, done.output) for done in job.run(batch_size=batch_size))
+
+
+def _in_order[**Arguments](
+    finishing: Callable[Arguments, Iterator[tuple[int, Output]]],
+) -> Callable[Arguments, list[Output]]:
+    @functools.wraps(finishing, assigned=())
+    def generate(*arguments: Arguments.args, **options: Arguments.kwargs) -> list[Output]:
+        """Each prompt's output, in order. The arguments are those of `stream`."""
+        return [output for _, output in sorted(finishing(*arguments, **options))]
+
+    return generate
+
+
+generate = _in_order(stream)

@@ -11,10 +11,10 @@ from langdims_jax.errors import require_range
 from langdims_jax.models.sites import Site
 from langdims_jax.runtime.devices import round_up
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.reading import PADDING, read
+from langdims_jax.runtime.reading import PADDING, read, require_finite
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Setting, Steering
-from langdims_jax.steering.generation import as_asked, settings_for, steered_requests
+from langdims_jax.steering.generation import as_asked, settings_for, steered_requests, uses_chat
 
 
 class Lens(NamedTuple):
@@ -33,7 +33,7 @@ def logit_lens(
     control: Control | None = None,
     lang: str | Steering | None = None,
     *,
-    chat: bool = False,
+    chat: bool | None = None,
     last: int | None = None,
     allow_other_weights: bool = False,
 ) -> Lens:
@@ -41,7 +41,7 @@ def logit_lens(
     if last is not None:
         require_range("last", last, 1)
     (setting,) = settings_for(model, 1, control, lang, allow_other_weights)
-    (tokens,) = model.encode([as_asked(prompt, setting)], chat)
+    (tokens,) = model.encode([as_asked(prompt, setting)], uses_chat(control, chat))
     return look_through(model, tokens, setting, last)
 
 
@@ -59,7 +59,7 @@ def look_through(
             tops = [_top(model.programs.logits(hidden[padded])) for hidden in states]
             steps.append([np.stack(part)[:, : len(rows)] for part in zip(*tops, strict=True)])
     ids, probabilities = (
-        np.concatenate(part, axis=1).tolist() for part in zip(*steps, strict=True)
+        require_finite(np.concatenate(part, axis=1)).tolist() for part in zip(*steps, strict=True)
     )
 
     piece = model.tokenizer.piece

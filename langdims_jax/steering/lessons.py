@@ -2,17 +2,16 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import language_name
-from langdims_jax.metrics.failures import failures
-from langdims_jax.metrics.identification import load_identifier
+from langdims_jax.metrics.scores import Judge
 from langdims_jax.runtime.engine import Completion, Request, complete
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.recipe import Recipe
-from langdims_jax.steering.templates import fill_template
+from langdims_jax.steering.templates import fill_template, template_fields
 
 _ANSWER_TOKENS = 32
 _FEWEST_GOOD = 8
@@ -32,7 +31,11 @@ def prompts_of(
     template = recipe.named_template if named else recipe.template
     prompts = [
         fill_template(
-            template, each.source, code, source_lang=recipe.source_lang, fields=each.fields
+            template,
+            each.source,
+            code,
+            source_lang=recipe.source_lang,
+            fields=template_fields(template, each.row),
         )
         for each in examples
     ]
@@ -40,7 +43,10 @@ def prompts_of(
 
 
 def gather_lessons(
-    model: LanguageModel, recipe: Recipe, examples: Mapping[str, Sequence[Example]]
+    model: LanguageModel,
+    recipe: Recipe,
+    examples: Mapping[str, Sequence[Example]],
+    judge: Callable[[str], Judge],
 ) -> dict[str, list[Lesson]]:
     """All languages share one batch. An answer in another language, or one that loops, gives way
     to the example's reference, or is left out."""
@@ -57,7 +63,11 @@ def gather_lessons(
     good, poor = ({code: list[Lesson]() for code in examples} for _ in range(2))
     for done in sorted(complete(model, requests, decoding)):
         code, example, lesson = asked[done.request]
-        answer, is_good = _tokens(model, done, decoding.stop), _is_good(done.text, code, example)
+        answer, judged = (
+            _tokens(model, done, decoding.stop),
+            judge(code)(done.text, None, example.source),
+        )
+        is_good = judged.success and set(judged.failures) <= {"too_short"}  # answers are cut
         if not is_good and example.reference:
             space = "" if recipe.chat else " "
             encoding = model.tokenizer.pipeline.encode(
@@ -77,8 +87,3 @@ def _tokens(model: LanguageModel, done: Completion, stops: Sequence[str]) -> lis
     """Without a stop string's token, since nothing is predicted after it."""
     last = model.tokenizer.decode(done.tokens[-1:])
     return done.tokens[: -1 if any(stop in last for stop in stops) else None]
-
-
-def _is_good(text: str, code: str, example: Example) -> bool:
-    shown = failures(text, example.source, None) - {"too_short"}  # answers are cut
-    return load_identifier(None).is_in(text, code) and not shown

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from langdims_jax.data.languages import language_name
 from langdims_jax.models.sites import LINEAR_SITES, Site
 from langdims_jax.steering import neurons
 from langdims_jax.steering.control import LanguageControl
 from langdims_jax.steering.dimensions import top_dimensions
 from langdims_jax.steering.evidence import Evidence
 from langdims_jax.steering.grid import Cell
-from langdims_jax.steering.templates import fill_template
+from langdims_jax.steering.templates import template_text
 
 _NOTHING = LanguageControl(np.zeros(0, np.int32), np.zeros(0, np.float32), None, 1.0)
 logger = logging.getLogger(__name__)
@@ -83,9 +84,8 @@ def _neurons(evidence: Evidence, cell: Cell) -> LanguageControl:
 
 def _named(evidence: Evidence, cell: Cell) -> LanguageControl:
     recipe = evidence.recipe
-    text = fill_template(
-        recipe.named_template, "{source}", cell.lang, source_lang=recipe.source_lang
-    )
+    text = template_text(recipe.named_template, recipe.source_lang)
+    text = text.replace("{language}", language_name(cell.lang))
     return dataclasses.replace(_NOTHING, template=text)
 
 

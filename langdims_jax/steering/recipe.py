@@ -37,8 +37,7 @@ MAX_ALPHA = 1_000_000  # far past any use, and short of overflow
 _CHAT_TEMPLATES = {"template": "{source}", "named_template": "{source}\nAnswer in {language}."}
 _CHAT_DECODING = Decoding(max_new_tokens=48, repetition_penalty=1.1)
 _PAPER_CHOICES = (  # noqa: SIM905
-    "setting k layer alpha anchor positions site final_site barred "
-    "pool_first_token edit_first_token"
+    "setting layer anchor positions site final_site barred pool_first_token edit_first_token"
 ).split()
 
 
@@ -53,7 +52,7 @@ class Recipe:
 
     Attributes:
         method: one of METHODS, or "auto" for the better of "distilled" and "paper" on held-out
-            sentences. With any of the paper's own choices, such as a layer, "auto" is "paper".
+            sentences. A choice that only "paper" has, such as a layer, leaves only that.
         setting: "parallel" compares with the source language, "monolingual" with the anchor layer.
             The default is parallel if the corpus has the source language.
         k: how many dimensions to overwrite, by default a tenth of the width; or how many neurons.
@@ -131,9 +130,19 @@ class Recipe:
         """Those that compete."""
         if self.method != AUTO:
             return [self.method]
-        if any(getattr(self, name) != getattr(Recipe, name) for name in _PAPER_CHOICES):
+        if self.paper_choices and self.task == "chat":
+            raise InputError(
+                f"A chat control is distilled, and that method has no {self.paper_choices[0]}. "
+                "Leave it out, or name another method."
+            )
+        if self.paper_choices:
             return ["paper"]
         return ["distilled"] if self.task == "chat" else ["distilled", "paper"]
+
+    @property
+    def paper_choices(self) -> list[str]:
+        """Those that were made, of the ones that distilling does not have."""
+        return [name for name in _PAPER_CHOICES if getattr(self, name) != getattr(Recipe, name)]
 
     @property
     def decoding(self) -> Decoding:
@@ -142,6 +151,8 @@ class Recipe:
 
     @property
     def needs_tuning(self) -> bool:
+        if self.methods[1:]:
+            return True
         axes = METHODS[self.methods[0]].axes
         tuned = {"layer", "alpha"}.intersection(axes) or axes
         return any(getattr(self, axis) is None for axis in tuned)

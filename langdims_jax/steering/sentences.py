@@ -4,8 +4,10 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from langdims_jax.data.corpus import Corpus, read_corpus
 from langdims_jax.data.downloads import QUESTIONS, SAMPLE
@@ -17,6 +19,7 @@ from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.recipe import METHODS, Recipe
 
 CorpusLike = str | os.PathLike[str] | Corpus | Mapping[str, Sequence[str]]
+type Codes = tuple[str, ...]
 Tokens = tuple[tuple[int, ...], ...]
 KOJIMA_LANGUAGES = ("en", "de", "fr", "es", "zh", "ja")
 
@@ -81,57 +84,75 @@ class Sentences:
         self.corpus, self.source = corpus, language_code(recipe.source_lang)
         self._model, self._recipe, self.aligned, self._holds_out = model, recipe, aligned, holds_out
         self.pairs, self.alone = functools.cache(self._pairs), functools.cache(self._alone)
+        # A large corpus is shuffled once for each seed, however many cells draw from it.
+        self._unique = functools.cache(self._find_unique)
+        self._shuffled = functools.cache(self._shuffle)
 
     def held_out(self, code: str, seed: int) -> list[Example]:
         """Without translations, the examples have no references."""
         if not self._holds_out:
             return []
         if not self.aligned:
-            sources = _shuffled(self._sources(), seed)[-self._recipe.tuning_sentences :]
-            return [Example(source, None) for source in sources]
-        pairs, held = self._split(self.corpus.pairs(self.source, code), seed)
-        if not held:
+            sources = self._draw((self.source,), seed, slice(-self._recipe.tuning_sentences, None))
+            return [Example(source, None) for (source,) in sources]
+        if not (held := self._held((self.source, code), seed)):
             raise InputError(
-                f"{len(pairs)} {language_name(code)} sentence pairs are too few to hold some out "
-                "for tuning. Add more, or give both layer and alpha."
+                f"{len(self._unique(self.source, code))} {language_name(code)} sentence pairs are "
+                "too few to hold some out for tuning. Add more, or give both layer and alpha."
             )
         return [Example(*pair) for pair in held]
 
     def lessons(self, code: str, seed: int, count: int) -> list[Example]:
         """Source sentences that tuning does not see, with their translations if there are any."""
         if self.aligned:
-            pairs = self._split(self.corpus.pairs(self.source, code), seed)[0]
-            return [Example(*pair) for pair in pairs[:count]]
-        held = {each.source for each in self.held_out(code, seed)}
-        if not (sources := [x for x in _shuffled(self._sources(), seed) if x not in held]):
+            return [Example(*pair) for pair in self._measured((self.source, code), seed, count)]
+        left = len(self._unique(self.source)) - len(self.held_out(code, seed))
+        if not (sources := self._draw((self.source,), seed, slice(min(count, left)))):
             raise InputError("Tuning takes all sentences, and leaves none to distil from.")
-        return [Example(source, None) for source in sources[:count]]
-
-    def _sources(self) -> list[str]:
-        has_source = self.corpus.has(self.source)
-        return (self.corpus if has_source else read_corpus(SAMPLE, [self.source]))[self.source]
+        return [Example(source, None) for (source,) in sources]
 
     def _pairs(self, code: str, seed: int, count: int) -> tuple[Tokens, Tokens]:
         """Sentences of the target language, and the same ones in the source language."""
-        pairs = self._split(self.corpus.pairs(self.source, code), seed)[0][:count]
+        pairs = self._measured((self.source, code), seed, count)
         target = self._encode([sentence for _, sentence in pairs], code)
         return target, self._encode([sentence for sentence, _ in pairs], self.source)
 
     def _alone(self, code: str, seed: int, count: int) -> Tokens:
-        sentences, lines = _shuffled(self.corpus[code], seed), self.corpus.lines
+        lines, held = self.corpus.lines, set()
         if code == self.source:
-            sentences = self._split(self.corpus[code], seed)[0]
-        elif self.aligned and len(lines[code]) == len(lines[self.source]):
-            held = {text for _, text in self._split(self.corpus.pairs(self.source, code), seed)[1]}
-            sentences = [sentence for sentence in sentences if sentence not in held]
-        return self._encode(sentences[:count], code)
+            return self._encode([text for (text,) in self._measured((code,), seed, count)], code)
+        if self.aligned and len(lines[code]) == len(lines[self.source]):
+            held = {text for _, text in self._held((self.source, code), seed)}
+        drawn = self._draw((code,), seed, slice(count + len(held)))
+        return self._encode([text for (text,) in drawn if text not in held][:count], code)
 
-    def _split[Item](self, items: Sequence[Item], seed: int) -> tuple[list[Item], list[Item]]:
-        """Those to measure and those held out. A small corpus gives up a quarter for tuning."""
-        recipe, items = self._recipe, _shuffled(items, seed)
-        spare = max(len(items) - recipe.sentences, len(items) // 4) if self._holds_out else 0
-        cut = len(items) - min(recipe.tuning_sentences, spare)
-        return items[:cut], items[cut:]
+    def _measured(self, codes: Codes, seed: int, count: int) -> list[Any]:
+        return self._draw(codes, seed, slice(min(count, self._cut(codes))))
+
+    def _held(self, codes: Codes, seed: int) -> list[Any]:
+        return self._draw(codes, seed, slice(self._cut(codes), None))
+
+    def _cut(self, codes: Codes) -> int:
+        """How many may be measured. A small corpus gives up a quarter for tuning."""
+        recipe, size = self._recipe, len(self._unique(*codes))
+        spare = max(size - recipe.sentences, size // 4) if self._holds_out else 0
+        return size - min(recipe.tuning_sentences, spare)
+
+    def _draw(self, codes: Codes, seed: int, part: slice) -> list[Any]:
+        unique = self._unique(*codes)
+        return [unique[index] for index in self._shuffled(len(unique), seed)[part]]
+
+    def _find_unique(self, *codes: str) -> list[tuple[str, ...]]:
+        """Sentences or pairs, without repeats, so that a held-out one is never also measured."""
+        if codes[1:]:
+            return list(dict.fromkeys(self.corpus.pairs(*codes)))
+        is_missing = codes == (self.source,) and not self.corpus.has(self.source)
+        corpus = read_corpus(SAMPLE, codes) if is_missing else self.corpus
+        return [(text,) for text in dict.fromkeys(corpus[codes[0]])]
+
+    @staticmethod
+    def _shuffle(size: int, seed: int) -> Int[np.ndarray, " size"]:
+        return np.random.default_rng(seed).permutation(size)
 
     def _encode(self, sentences: Sequence[str], code: str) -> Tokens:
         origin = self.corpus.origins.get(code, f"The {language_name(code)} corpus")
@@ -139,9 +160,3 @@ class Sentences:
         if not (usable := tuple(tuple(tokens) for tokens in encoded if len(tokens) > 1)):
             raise InputError(f"{origin} has no usable sentence of two or more tokens.")
         return usable
-
-
-def _shuffled[Item](items: Sequence[Item], seed: int) -> list[Item]:
-    """Without repeats, so that a held-out sentence is never also measured."""
-    unique = list(dict.fromkeys(items))
-    return [unique[index] for index in np.random.default_rng(seed).permutation(len(unique))]

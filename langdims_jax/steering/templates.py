@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
+from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError
 
 TEMPLATES = {
@@ -12,6 +13,7 @@ TEMPLATES = {
     "plain": "Translate the sentence.\nEnglish: {source}\nTranslation:",
     "named": "Translate an English sentence into {language}.\nEnglish: {source}\n{language}:",
 }
+_FIELD = re.compile(r"\{(\{\w[\w -]*\})\}|\{(\w[\w -]*)\}")
 
 
 def template_text(template: str, source_lang: str = ENGLISH) -> str:
@@ -22,7 +24,7 @@ def template_text(template: str, source_lang: str = ENGLISH) -> str:
         name = language_name(language_code(source_lang))
         article = "an" if re.match("[AEIO]|U[mrz]", name) else "a"
         return text.replace("an English", f"{article} English").replace("English", name)
-    if "{source}" not in template:
+    if "source" not in _names(template):
         raise InputError(
             f"The template {template!r} has no {{source}} and is not one of {', '.join(TEMPLATES)}."
         )
@@ -35,15 +37,37 @@ def fill_template(
     lang: str | None = None,
     *,
     source_lang: str = ENGLISH,
-    fields: Mapping[str, str] | None = None,
+    fields: Mapping[str, object] | None = None,
 ) -> str:
     """Fills {source}, {language} with the English name of `lang`, and any {name} in `fields`.
 
-    Other braces stay.
+    Another {name} is refused. {{name}} stands for that text, and other braces stay as they are.
     """
     text, values = template_text(template, source_lang), {**(fields or {}), "source": source}
-    if "{language}" in text:
+    if "language" in _names(text):
         if lang is None:
             raise InputError("The template has {language}, but no language was given.")
         values["language"] = language_name(language_code(lang))
-    return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
+    if missing := [name for name in _names(text) if values.get(name) is None]:
+        raise InputError(_no_column(missing[0], "there is"))
+    return _FIELD.sub(lambda found: found[1] or str(values[found[2]]), text)
+
+
+def template_fields(template: str, row: Row | None) -> dict[str, str]:
+    """What a table's row has for the template's other names."""
+    names = _names(template_text(template)) - {"source", "language"} if row else set()
+    fields = {name: text for name in names if row and (text := row.text(name)) is not None}
+    if row and (missing := names - fields.keys()):
+        raise InputError(_no_column(min(missing), f"{row.place} has"))
+    return fields
+
+
+def _names(text: str) -> set[str]:
+    return {name for _, name in _FIELD.findall(text) if name}
+
+
+def _no_column(name: str, subject: str) -> str:
+    return (
+        f"The template has {{{name}}}, but {subject} no such column. To keep it as text, write "
+        f"{{{{{name}}}}}."
+    )

@@ -15,6 +15,7 @@ from langdims_jax.steering.grid import Cell
 from langdims_jax.steering.lessons import prompts_of
 from langdims_jax.steering.methods import derive
 from langdims_jax.steering.recipe import METHODS
+from langdims_jax.store.generations import Output
 
 Work = tuple[Cell, Mapping[int, Example]]  # the examples, by their number
 _CELLS_AT_ONCE = 128
@@ -25,7 +26,7 @@ class Trial(NamedTuple):
     cell: Cell
     number: int
     example: Example
-    output: str
+    output: Output
     rambles: bool  # it was stopped at twice its reference's length
 
 
@@ -98,4 +99,4 @@ class Runner:
         edit, requests = steered_requests(model.config, prompts, steered, limits)
         for done in complete(model, requests, self.decoding, edit, self.batch_size):
             rambles = not done.ended and limits[done.request] < most
-            yield Trial(*asked[done.request], done.text, rambles)
+            yield Trial(*asked[done.request], done.output, rambles)

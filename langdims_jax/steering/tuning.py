@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from langdims_jax.data.examples import Example
-from langdims_jax.metrics.scores import Judgement, judge, sentence_chrf
+from langdims_jax.metrics.scores import Judgement, sentence_chrf
 from langdims_jax.steering.grid import Cell
-from langdims_jax.steering.trials import Runner, Trial
+from langdims_jax.steering.trials import Runner
 
 Quality = Callable[[Mapping[Cell, int]], Mapping[Cell, float]]
 """The quality of each cell on that many of its first examples."""
@@ -54,14 +54,14 @@ def with_references(runner: Runner, code: str, examples: Sequence[Example]) -> l
     filled = dict(enumerate(examples))
     missing = {number: each for number, each in filled.items() if each.reference is None}
     for _, number, example, output, _ in runner.run([(Cell("named", None, code), missing)]):
-        usable = judge(output, code, None, example.source).usable
+        usable = runner.evidence.judge(code)(output, None, example.source).usable
         filled[number] = example._replace(reference=output.strip() if usable else example.source)
     return list(filled.values())
 
 
-def quality_of(trial: Trial, judgement: Judgement) -> float | None:
+def quality_of(judgement: Judgement, rambles: bool) -> float | None:
     """None if the output is unusable."""
-    return judgement.chrf if judgement.usable and not trial.rambles else None
+    return judgement.chrf if judgement.usable and not rambles else None
 
 
 def tune(
@@ -87,10 +87,9 @@ def tune(
             (cell, {number: examples[number] for number in range(len(results[cell]), count)})
             for cell, count in wanted.items()
         ]
-        for trial in runner.run(work, impatient=True):
-            cell, number, example, output, _ = trial
-            judgement = judge(output, cell.lang, example.reference, example.source)
-            results[cell][number] = output, quality_of(trial, judgement)
+        for cell, number, example, output, rambles in runner.run(work, impatient=True):
+            judgement = runner.evidence.judge(cell.lang)(output, example.reference, example.source)
+            results[cell][number] = output, quality_of(judgement, rambles)
         return {cell: summary(cell)["quality"] for cell in wanted}
 
     (best,) = race([(cells, len(examples))], quality)

@@ -181,15 +181,22 @@ class Stack:
 
 
 def svcca_matrix(
-    matrices: Sequence[ArrayLike], variance: float = VARIANCE, *, devices: int | None = None
+    matrices: Sequence[ArrayLike],
+    variance: float = VARIANCE,
+    *,
+    devices: int | None = None,
+    rows_are_samples: bool = False,
 ) -> Float[np.ndarray, "matrices matrices"]:
     """The SVCCA score of every two matrices, which have one shape (samples, width).
 
     Args:
         devices: how many devices share the work. By default, all.
+        rows_are_samples: as for `svcca`.
     """
     if len(matrices) < 2:
         raise InputError("Give at least two matrices.")
+    if not rows_are_samples:
+        svcca.require_upright(*map(np.shape, matrices[:2]))
     names = [f"Matrix {number + 1}" for number in range(len(matrices))]
     [scores] = Stack(matrices, names, variance, devices).compare([singles(len(matrices))])
     return as_matrix(scores, len(matrices))

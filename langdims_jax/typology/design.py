@@ -43,7 +43,8 @@ def match_languages(
 ) -> tuple[list[Language], list[LeftOut]]:
     """In the order of their codes, so that the order of the user's list changes no result."""
     by_code = {language_code(name): name for name in names}
-    by_id = {row.id.casefold(): row for row in wals.languages.values()}
+    by_id = {row.glottocode: row for row in wals.languages.values() if row.id in wals.values}
+    by_id |= {row.id.casefold(): row for row in wals.languages.values()}
     chosen = {}
     for lang, wals_id in matches.items():
         if language_code(lang) not in by_code:
@@ -112,6 +113,15 @@ def make_design(
                 LeftOut("value", f"{feature}: {value}", f"Only {name} has it.")
                 for value, name in alone.items()
             ]
+    if (
+        features
+        and analysis.within_families
+        and len({x.wals.family for x in languages}) == len(languages)
+    ):
+        raise InputError(
+            "No family has two of the languages, so none can be shuffled within its family. Give "
+            "languages.csv a Family column, or leave out within_families."
+        )
     if not features:
         reasons = " ".join(f"{each.name}: {each.reason}" for each in left_out[:5])
         raise InputError(

@@ -1,87 +1,64 @@
 """A study's folder: study.json says how it is made, and scores.jsonl keeps every pair's score."""
 
 import collections
-import json
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from langdims_jax.errors import InputError
-from langdims_jax.runtime.outputs import (
-    Fields,
-    append_row,
-    prepare_to_append,
-    read_record,
-    require_same_settings,
-    whole_lines,
-    write_csv,
-)
-from langdims_jax.storage import write_atomically
+from langdims_jax.store.files import Fields, write_csv
+from langdims_jax.store.identity import Identity
+from langdims_jax.store.journal import Journal
+from langdims_jax.store.record import Record
 from langdims_jax.typology.batched import Pair, PairScore
 
-VERSION = 1
 RECORD, SCORES, REPORT = "study.json", "scores.jsonl", "report.html"
 TABLES = ("features", "groups", "pairs", "languages", "similarity", "left_out")
 
 
 class StudyFolder:
-    """Resumes a study, or extends it with more layers and draws. Other settings are refused."""
-
-    def __init__(self, path: Path, settings: Fields, extent: Fields, about: Fields) -> None:
-        self.path, self._has_begun, runs = path, False, []
-        if (path / RECORD).exists():
-            stored = read_record(path / RECORD, VERSION, "is damaged, or not the record of a study")
-            require_same_settings(path, stored["settings"], settings)
-            _require_no_less(path, stored["extent"], extent)
-            runs = [run for run in stored["runs"] if run != json.loads(json.dumps(about))]
-        else:
-            names = (SCORES, REPORT, *(f"{table}.csv" for table in TABLES))
-            if taken := [name for name in names if (path / name).exists()]:
-                raise InputError(f"{path / taken[0]} exists already. Choose another output.")
-        self.record = {
-            "version": VERSION,
-            "settings": settings,
-            "extent": extent,
-            "runs": [*runs, about],
-        }
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._scores: dict[tuple[int, int], dict[Pair, PairScore]] = collections.defaultdict(dict)
-        for number, (_, line) in enumerate(whole_lines(path / SCORES), 1):
-            try:
-                row = json.loads(line)
-                groups = [tuple(group) for group in row["groups"]]
-                self._scores[row["model"], row["layer"]] |= {
-                    (groups[a], groups[b]): PairScore(score, (row["ranks"][a], row["ranks"][b]))
-                    for a, b, score in row["pairs"]
-                }
-            except (ValueError, LookupError, TypeError) as error:
-                raise InputError(
-                    f"{path / SCORES}, line {number} is damaged; delete it."
-                ) from error
+        self.journal = Journal(path / SCORES, self._take_in)
 
     def scores(self, model: int, layer: int) -> dict[Pair, PairScore]:
         return self._scores[model, layer]
 
     def save_tables(self, **tables: Iterable[Fields]) -> None:
-        self._begin()
+        self.journal.sync()
         for name in TABLES:
             write_csv(self.path / f"{name}.csv", tables[name])
 
-    def _begin(self) -> None:
-        """The folder is claimed by its first result, so a refused run leaves it free."""
-        if not self._has_begun:
-            write_atomically(self.path / RECORD, json.dumps(self.record).encode())
-            prepare_to_append(self.path / SCORES)
-            self._has_begun = True
+    def _take_in(self, row: Fields) -> tuple[None, None]:
+        groups, ranks = [tuple(group) for group in row["groups"]], row["ranks"]
+        self._scores[row["model"], row["layer"]] |= {
+            (groups[a], groups[b]): PairScore(score, (ranks[a], ranks[b]))
+            for a, b, score in row["pairs"]
+        }
+        return None, None
 
     def add(self, model: int, layer: int, scores: Mapping[Pair, PairScore]) -> None:
-        self._begin()
         ranks = {
             g: rank for pair, x in scores.items() for g, rank in zip(pair, x.ranks, strict=True)
         }
         index = {group: number for number, group in enumerate(ranks)}
         pairs = [[index[a], index[b], found.score] for (a, b), found in scores.items()]
         row = {"groups": list(ranks), "ranks": list(ranks.values()), "pairs": pairs}
-        append_row(self.path / SCORES, {"model": model, "layer": layer, **row})
-        self._scores[model, layer] |= scores
+        self.journal.add({"model": model, "layer": layer, **row})
+
+
+@contextlib.contextmanager
+def kept_study(
+    path: Path, identity: Identity, extent: Fields, vectors: Sequence[Path]
+) -> Iterator[Record]:
+    """Resumes a study, or extends it with more layers and draws. Other settings are refused."""
+    results = [path / name for name in (SCORES, REPORT, *(f"{table}.csv" for table in TABLES))]
+    record = Record(path, identity, path / RECORD, results, vectors)
+    if record.stored:
+        _require_no_less(path, record.stored["extent"], extent)
+    with record.kept(extent=extent):
+        yield record
 
 
 def _require_no_less(path: Path, stored: Fields, wanted: Fields) -> None:

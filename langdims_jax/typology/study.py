@@ -1,5 +1,6 @@
 """The typology study: sentence vectors, means by WALS value, SVCCA, and the shuffle test."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -15,14 +16,16 @@ from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.languages import language_code
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.encoder_model import AnyModel
-from langdims_jax.runtime.outputs import Fields, digest, exclusive, versions
+from langdims_jax.store.files import Fields
+from langdims_jax.store.identity import Identity, digest
+from langdims_jax.store.record import exclusive
 from langdims_jax.typology import tables
 from langdims_jax.typology.analysis import ACCELERATOR_DRAWS, CPU_DRAWS, Analysis
 from langdims_jax.typology.batched import Stack, as_matrix, pairs_of, singles
 from langdims_jax.typology.design import Design, Group, LeftOut, make_design, match_languages
-from langdims_jax.typology.folder import RECORD, StudyFolder
+from langdims_jax.typology.folder import RECORD, StudyFolder, kept_study
 from langdims_jax.typology.svcca import TooFewSamples
-from langdims_jax.typology.vectors import Text, VectorFolder, read_texts
+from langdims_jax.typology.vectors import Text, VectorFolder, read_texts, stored_sentences
 from langdims_jax.typology.wals import Wals, read_wals
 
 _log = logging.getLogger(__name__)
@@ -77,22 +80,23 @@ def study_typology(
         (CPU_DRAWS if is_cpu else ACCELERATOR_DRAWS) if analysis.draws is None else analysis.draws
     )
     wals = wals if isinstance(wals, Wals) else read_wals(wals)
-    texts = read_texts(corpus, langs, split, parallel=True, limit=analysis.sentences)
+    folders = _vector_folders(path, embeddings, len(models))
+    stored = stored_sentences(folders[0])
+    texts = read_texts(corpus, langs, split, True, analysis.sentences, stored)
 
-    with exclusive(path / RECORD):
+    with exclusive(path / RECORD), contextlib.ExitStack() as stack:
         stores = [
             VectorFolder(folder, each, analysis.pooling, about)
-            for each, folder in zip(
-                models, _vector_folders(path, embeddings, len(models)), strict=True
-            )
+            for each, folder in zip(models, folders, strict=True)
         ]
         design, texts = _design(wals, texts, stores, analysis)
-        folder = StudyFolder(
-            path,
-            _settings(models, design, texts, analysis),
-            {"layers": layers, "draws": draws, "within_families": analysis.within_families},
-            {"models": [x.describe() for x in models], **(about or {}), "versions": versions()},
-        )
+        identity = _identity(stores, design, texts, analysis, about)
+        extent = {"layers": layers, "draws": draws, "within_families": analysis.within_families}
+        own = [each for each in folders if each.parent == path]
+        record = stack.enter_context(kept_study(path, identity, extent, own))
+        folder = StudyFolder(path)
+        for store in stores:
+            store.require_same()
         results = []
         for name, store, scored in zip(_labels(models), stores, layers, strict=True):
             store.fill(only=[text.name for text in texts])
@@ -103,7 +107,7 @@ def study_typology(
         left_out = _measure(folder, design, nulls, results, analysis.variance, devices)
         design = dataclasses.replace(design, left_out=[*design.left_out, *left_out])
         features, groups = _write_tables(folder, design, nulls, results)
-    return Study(path, folder.record, wals, design, results, features, groups)
+    return Study(path, record.fields, wals, design, results, features, groups)
 
 
 def _vector_folders(out: Path, given: Sequence[PathLike] | PathLike, count: int) -> list[Path]:
@@ -135,19 +139,30 @@ def _design(
     return design, [by_name[lang.name] for lang in languages]
 
 
-def _settings(
-    models: Sequence[AnyModel], design: Design, texts: Sequence[Text], analysis: Analysis
-) -> Fields:
-    return {
-        "models": [[model.checkpoint.fingerprint, model.dtype.name] for model in models],
+def _identity(
+    stores: Sequence[VectorFolder],
+    design: Design,
+    texts: Sequence[Text],
+    analysis: Analysis,
+    about: Fields | None,
+) -> Identity:
+    models = [store.identity for store in stores]
+    settings = {
+        "models": [[each.settings["model"], each.settings["dtype"]] for each in models],
         "languages": [[language_code(name), row.id, row.family] for name, row in design.languages],
         "sentences": digest([text.sentences for text in texts]),
         "features": {feature.id: feature.values for feature in design.features},
         "groups": {feature.id: feature.group for feature in design.features},
         "variance": analysis.variance,
         "seed": analysis.seed,
-        **dataclasses.asdict(analysis.pooling),
+        "final_norm": analysis.pooling.final_norm,
+        "skip_first_token": any(each.settings["skip_first_token"] for each in models),
     }
+    return Identity(
+        settings,
+        {"models": [each.about["model"] for each in models], **(about or {})},
+        {"models": [[each.former["model"], each.settings["dtype"]] for each in models]},
+    )
 
 
 def _labels(models: Sequence[AnyModel]) -> list[str]:

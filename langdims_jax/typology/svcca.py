@@ -21,6 +21,7 @@ from langdims_jax.typology.analysis import VARIANCE, require_variance
 HIGHEST_RANK = 0.8
 # A float32 Gram matrix blurs the directions that have less than this of the top one's variance.
 _FAINT = 3e-4
+_WIDEST = 10  # columns for each row
 _NAMES = ("The first matrix", "The second matrix")
 Centred = Float[Array, "samples width"]
 Basis = Float[Array, "directions samples"]  # orthonormal rows, and zeros past the rank
@@ -41,15 +42,23 @@ class Similarity:
 
 
 def svcca(
-    a: ArrayLike, b: ArrayLike, variance: float = VARIANCE, *, names: Sequence[str] = _NAMES
+    a: ArrayLike,
+    b: ArrayLike,
+    variance: float = VARIANCE,
+    *,
+    names: Sequence[str] = _NAMES,
+    rows_are_samples: bool = False,
 ) -> Similarity:
     """Compares two matrices of shape (samples, width). Their widths may differ.
 
     Args:
         variance: the share of each matrix's variance that its kept directions hold.
         names: what messages call the two.
+        rows_are_samples: vouch for that, where the matrices are so wide that they seem transposed.
     """
     require_variance(variance)
+    if not rows_are_samples:
+        require_upright(np.shape(a), np.shape(b))
     first, second = _centred_pair(a, b, names)
     reduced = [_principal_basis(x, variance) for x in (first, second)]
     ranks = int(reduced[0][1]), int(reduced[1][1])
@@ -140,11 +149,23 @@ def centre(x: ArrayLike, name: str) -> Float[np.ndarray, "samples width"]:
     return array
 
 
+def require_upright(first: tuple[int, ...], second: tuple[int, ...]) -> None:
+    """google/svcca takes (neurons, samples), and in that layout unrelated data can score near 1."""
+    if len(first) == len(second) == 2 and first[1] == second[1] > _WIDEST * max(
+        first[0], second[0]
+    ):
+        raise InputError(
+            f"The shapes {first} and {second} look transposed: each row must be a sample, and each "
+            "column a dimension. Transpose them, or if that is so already, give rows_are_samples."
+        )
+
+
 def require_enough_samples(name: str, rank: int, samples: int) -> None:
     if rank > HIGHEST_RANK * samples:
         raise TooFewSamples(
             f"{name} keeps a rank of {rank}, above {HIGHEST_RANK} × its {samples} samples, where "
-            "even noise scores near 1. Use more samples, or keep less of the variance."
+            "even noise scores near 1. Use more samples, or keep less of the variance. Each row "
+            "must be a sample; if each column is one, transpose the matrix."
         )
 
 

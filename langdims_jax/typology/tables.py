@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from langdims_jax.runtime.outputs import Fields
+from langdims_jax.store.files import Fields
 from langdims_jax.typology import shuffles
 from langdims_jax.typology.batched import Pair, PairScore, pairs_of
 from langdims_jax.typology.design import Design, Group

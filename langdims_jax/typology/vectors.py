@@ -2,7 +2,9 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -21,10 +23,10 @@ from langdims_jax.models.language_tags import MissingLanguage
 from langdims_jax.models.sentences import Sentences
 from langdims_jax.runtime import embedding
 from langdims_jax.runtime.encoder_model import AnyModel
-from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.outputs import Fields, claim, digest, exclusive, versions
 from langdims_jax.runtime.pooling import MEAN, Pooling
-from langdims_jax.storage import open_array, open_atomically, remove_drafts
+from langdims_jax.store.files import Fields, has_content, open_array, open_atomically
+from langdims_jax.store.identity import digest
+from langdims_jax.store.record import Record, exclusive, peek, record_path
 
 PREFERRED_SPLITS = ("devtest", "test", "dev")
 _WRITERS = 4
@@ -46,12 +48,17 @@ def read_texts(
     split: str | None = None,
     parallel: bool = False,
     limit: int | None = None,
+    stored: Container[str] = (),
 ) -> list[Text]:
-    """The first `limit` sentences of `langs`, or of every language in the corpus."""
+    """The first `limit` sentences of `langs`, or of every language in the corpus.
+
+    A few lines that are blank in other languages are left out too, so that separate runs align.
+    That is not done to sentences whose digest is among the `stored` ones.
+    """
     if limit is not None:
         require_range("sentences", limit, 1)
-    if langs is None:
-        langs = corpus.lines if isinstance(corpus, Corpus) else corpus_languages(corpus, split)
+    gaps = {} if langs is None else _small_gaps(corpus, split)
+    langs = _languages(corpus, split) if langs is None else langs
     names = [langs] if isinstance(langs, str) else [name.strip() for name in langs]
     named: dict[str, str] = {}
     for name in names:
@@ -64,6 +71,10 @@ def read_texts(
     if missing := [name for code, name in named.items() if not corpus.has(code)]:
         raise InputError(f"The corpus has no {', '.join(missing)}.")
     rows = corpus.rows(list(named), parallel)
+    if not any(digest([corpus.lines[x][n] for n in rows[x][:limit]]) in stored for x in named):
+        rows = {
+            x: [n for n in rows[x] if n not in gaps.get(len(corpus.lines[x]), ())] for x in named
+        }
     if blank := max(len(corpus.lines[code]) - len(rows[code]) for code in named):
         _log.info("Left out %d lines that are blank in some language.", blank)
     return [
@@ -77,14 +88,60 @@ def read_texts(
     ]
 
 
+def _languages(corpus: str | os.PathLike[str] | Corpus, split: str | None) -> Iterable[str]:
+    if isinstance(corpus, Corpus):
+        return corpus.lines
+    return corpus_languages(corpus, split, PREFERRED_SPLITS)
+
+
+def _small_gaps(corpus: str | os.PathLike[str] | Corpus, split: str | None) -> dict[int, set[int]]:
+    """For each length of file, the lines that some language lacks, unless they are many."""
+    if not isinstance(corpus, Corpus):
+        try:
+            corpus = read_corpus(
+                corpus,
+                [],
+                optional=_languages(corpus, split),
+                split=split,
+                preferred=PREFERRED_SPLITS,
+            )
+        except InputError:  # it is reported if it is about a language that is wanted
+            return {}
+    gaps: dict[int, set[int]] = collections.defaultdict(set)
+    for lines in corpus.lines.values():
+        gaps[len(lines)] |= {n for n, line in enumerate(lines) if not line.strip()}
+    return {size: blank for size, blank in gaps.items() if len(blank) <= max(2, size / 10) < size}
+
+
+def stored_sentences(folder: Path) -> set[str]:
+    records = (peek(record_path(path)) for path in folder.glob("*.npy"))
+    return {record.get("settings", {}).get("sentences") for record in records}
+
+
+def aligned_rows(paths: Sequence[Path], sizes: Sequence[int]) -> list[list[int] | slice]:
+    """The rows of each file that hold the same corpus lines, if they skipped different ones."""
+    skipped = [peek(record_path(path)).get("skipped_lines") for path in paths]
+    if None in skipped or all(each == skipped[0] for each in skipped):
+        return [slice(None)] * len(paths)
+    lines = [
+        np.setdiff1d(np.arange(size + len(gaps or ())) + 1, gaps or ())
+        for gaps, size in zip(skipped, sizes, strict=True)
+    ]
+    common = functools.reduce(np.intersect1d, lines)
+    _log.info("The files skipped different lines, so the %d that both have are used.", len(common))
+    return [np.searchsorted(each, common).tolist() for each in lines]
+
+
 class VectorFolder:
     """Makes the vectors that a folder lacks, and refuses a folder that holds other ones."""
 
     def __init__(
         self, folder: Path, model: AnyModel, pooling: Pooling, about: Fields | None = None
     ) -> None:
-        self._folder, self._model, self._pooling = folder, model, pooling
-        self._about = {"model": model.describe(), **(about or {}), "versions": versions()}
+        self._folder, self._model = folder, model
+        self._pooling = embedding.pooling_for(model, pooling)
+        self.identity = model.identify(dataclasses.asdict(self._pooling), about)
+        self._reused: dict[Path, Text] = {}
         self._waiting: dict[Path, tuple[Text, list[Sentences]]] = {}
         self.paths: dict[str, Path] = {}
 
@@ -98,8 +155,8 @@ class VectorFolder:
         for text in texts:
             path = self._folder / f"{text.name}.npy"
             path = stored.get(language_code(text.name), path) if any_spelling else path
-            if path.exists():
-                self._claim(path, text, taken=True)
+            if has_content(path):
+                self._reused[path] = text
             else:
                 places = [f"{text.origin}, line {line}" for line in text.lines]
                 try:
@@ -112,6 +169,14 @@ class VectorFolder:
                 self._waiting[path] = text, batches
             self.paths[text.name] = path
         return lacking
+
+    def require_same(self) -> None:
+        """Refuses the vectors that are there already, if they were made otherwise."""
+        for path, text in self._reused.items():
+            record = self._record(path, text, [x for x in self._reused if x != path])
+            if record.stored["version"] != record.fields["version"]:
+                with contextlib.suppress(OSError):  # another's vectors may be read-only
+                    record.update()
 
     def open(self, text: Text) -> Float[np.ndarray, "layers+1 sentences width"]:
         path = self.paths[text.name]
@@ -127,12 +192,6 @@ class VectorFolder:
         self._waiting.clear()
         if not waiting:
             return
-        first = next(iter(waiting.values()))[1][0]
-        if isinstance(self._model, LanguageModel) and first.is_text[0]:
-            _log.warning(
-                "This model has no BOS, so its first token's massive activations may swamp the "
-                "means of middle layers. --skip_first_token leaves that token out."
-            )
         every = [batch for _, batches in waiting.values() for batch in batches]
         tokens = sum(len(batch.tokens) for batch in every)
 
@@ -151,12 +210,11 @@ class VectorFolder:
             concurrent.futures.ThreadPoolExecutor(_WRITERS) as pool,
         ):
             for path, (text, batches) in waiting.items():
-                self._claim(path, text, taken=path.exists())
                 parts = itertools.islice(launched, len(batches))
                 if len(batches) > 1:  # too large to hold, so it is written as it is made
-                    self._save(path, len(text.sentences), parts)
+                    self._save(path, text, parts)
                     continue
-                saves.append(pool.submit(self._save, path, len(text.sentences), list(parts)))
+                saves.append(pool.submit(self._save, path, text, list(parts)))
                 while saves and (len(saves) > _WRITERS or saves[0].done()):
                     saves.popleft().result()
             for save in saves:
@@ -166,11 +224,12 @@ class VectorFolder:
         return self._model.config.layers + 1, sentences, self._model.config.width
 
     def _save(
-        self, path: Path, count: int, parts: Iterable[tuple[Sentences, embedding.Totals]]
+        self, path: Path, text: Text, parts: Iterable[tuple[Sentences, embedding.Totals]]
     ) -> None:
+        count, skipped = len(text.sentences), sorted(set(range(1, text.lines[-1])) - {*text.lines})
         shape, row_bytes, row = self._shape(count), 4 * self._model.config.width, 0
-        remove_drafts(path)
-        with open_atomically(path) as file:
+        record = self._record(path, text).kept(origin=text.origin, skipped_lines=skipped)
+        with record, open_atomically(path) as file:
             header = {"descr": "<f4", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
             start = file.tell()
@@ -180,16 +239,9 @@ class VectorFolder:
                     file.write(vectors.data)
                 row += len(batch.lengths)
 
-    def _claim(self, path: Path, text: Text, taken: bool) -> None:
-        settings = {
-            "model": self._model.checkpoint.fingerprint,
-            "dtype": self._model.dtype.name,
-            "sentences": digest(text.sentences),
-            **dataclasses.asdict(self._pooling),
-        }
-        skipped = sorted(set(range(1, text.lines[-1])).difference(text.lines))
-        about = {"origin": text.origin, "skipped_lines": skipped, **self._about}
-        claim(path, settings, about, taken)
+    def _record(self, path: Path, text: Text, others: Sequence[Path] = ()) -> Record:
+        settings = self.identity.settings | {"sentences": digest(text.sentences)}
+        return Record(path, dataclasses.replace(self.identity, settings=settings), derived=others)
 
 
 def embed_corpus(
@@ -211,8 +263,11 @@ def embed_corpus(
         sentences: use only the first so many.
         about: anything more to record with the vectors.
     """
-    folder = VectorFolder(Path(out).expanduser(), model, pooling, about)
-    lacking = folder.request(read_texts(corpus, langs, split, limit=sentences))
+    path = Path(out).expanduser()
+    texts = read_texts(corpus, langs, split, limit=sentences, stored=stored_sentences(path))
+    folder = VectorFolder(path, model, pooling, about)
+    lacking = folder.request(texts)
+    folder.require_same()
     if lacking and (langs is not None or not folder.paths):
         raise InputError(" ".join(lacking.values()))
     for name, reason in lacking.items():

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from langdims_jax.data.downloads import locate
-from langdims_jax.data.languages import find_language, language_code
+from langdims_jax.data.languages import find_language, language_code, language_named
 from langdims_jax.data.tables import read_table
 from langdims_jax.errors import InputError
 
@@ -22,6 +23,7 @@ class WalsLanguage(NamedTuple):
     name: str
     family: str
     iso_codes: frozenset[str]
+    glottocode: str = ""
 
 
 class WalsFeature(NamedTuple):
@@ -79,16 +81,7 @@ def read_wals(wals: str | os.PathLike[str] = "wals") -> Wals:
         )
         for _, row in _rows(folder / "parameters.csv", "id", "name")
     }
-    languages = {
-        row["id"]: WalsLanguage(
-            row["id"],
-            row["name"],
-            # WALS puts creoles and sign languages in "other", which is no family.
-            row["name"] if row["family"] in ("", "other") else row["family"],
-            frozenset(f"{row['iso639p3code']} {row['iso_codes']}".casefold().split()),
-        )
-        for _, row in _rows(folder / "languages.csv", "id", "name")
-    }
+    languages = {each.id: each for each in _languages(folder / "languages.csv")}
     language_ids, feature_ids = ({key.casefold(): key for key in x} for x in (languages, features))
     values: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for place, row in _rows(folder / "values.csv", "language_id", "parameter_id", "value"):
@@ -106,6 +99,26 @@ def read_wals(wals: str | os.PathLike[str] = "wals") -> Wals:
             if values[language].setdefault(feature, value) != value:
                 raise InputError(f"{place}: {language} has a second value for {feature}.")
     return Wals(languages, features, dict(values))
+
+
+def _languages(path: Path) -> Iterator[WalsLanguage]:
+    """In a table without ISO codes, such as Grambank's, they follow from the names."""
+    rows = [row for _, row in _rows(path, "id", "name")]
+    codes = [f"{row['iso639p3code']} {row['iso_codes']}".casefold().split() for row in rows]
+    if not any(codes):
+        codes = [_codes_of(row["name"]) for row in rows]
+    for row, own in zip(rows, codes, strict=True):
+        family = row["family"] or row["family_name"]
+        # WALS puts creoles and sign languages in "other", which is no family.
+        family = row["name"] if family in ("", "other") else family
+        yield WalsLanguage(row["id"], row["name"], family, frozenset(own), row["glottocode"])
+
+
+def _codes_of(name: str) -> list[str]:
+    """Glottolog's names, as in "Modern Greek", "Standard Malay" and "Serbian-Croatian-Bosnian"."""
+    name = re.sub("^(Modern|Standard|Nuclear|Eastern(?= Armenian)|Western(?= Farsi)) ", "", name)
+    parts = name.split("-") if name.startswith("Serbian-") else [name]
+    return [code for part in parts if (code := language_named(part))]
 
 
 def _rows(path: Path, *columns: str) -> Iterator[tuple[str, dict[str, str]]]:

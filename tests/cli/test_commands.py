@@ -46,7 +46,10 @@ def test_find_generate_score(cli, model, tiny, tmp_path):
         ld.Decoding(12, ["\n", "s"], 1.1),
     )
     written = read_rows(tmp_path / "out.jsonl")
-    assert written == [row | {"output": text} for row, text in zip(rows, expected, strict=True)]
+    assert written == [
+        row | {"output": text, "finish_reason": text.finish_reason}
+        for row, text in zip(rows, expected, strict=True)
+    ]
     record = json.loads((tmp_path / "out.jsonl.meta.json").read_text())
     assert record["flags"]["lang"] == "fr" and record["versions"]["langdims"] == ld.__version__
     scores = cli("score", "--generations=out.jsonl", "--lang=fr")
@@ -129,7 +132,7 @@ SWEEP = ("sweep", *FIND[1:], "--test=sample", "--test_sentences=3")
         ((*SWEEP, "--test=qa.csv", "--template={source}?"), "Give validation examples"),
         ((*SWEEP, "--test=qa.csv", "--validation=qa.csv"), "not also test examples"),
         ((*SWEEP, "--test=qa.csv", "--langs=fr,de"), "qa.csv, line 2 has no `lang`"),
-        ((*SWEEP, "--template={context} {source}"), "has no such column"),
+        ((*SWEEP, "--template={context} {source}"), "is no such column"),
         ((*SWEEP, "--test_sentences=100"), "Every corpus sentence is a test sentence"),
         ((*SWEEP, "--out=long.txt"), "must be a folder"),
         (("lens", "--out=new", "--prompt=Hi", "--lang=fr"), "no control"),

@@ -50,6 +50,7 @@ def replies(monkeypatch, tmp_path):
         monkeypatch.setitem(
             downloads.COMPANIONS, "alt", list(map(local, downloads.COMPANIONS["alt"]))
         )
+        monkeypatch.setattr(downloads, "SHA256", {})
         monkeypatch.setenv("LANGDIMS_CACHE", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield queue

@@ -50,10 +50,11 @@ def test_alt_is_joined_by_id_and_split_by_article(tmp_path):
 def test_a_split_is_8_1_1_and_shares_no_source(seed):
     rng = random.Random(seed)
     pairs = [
-        Pair(rng.choice([str.upper, str.lower])(rng.choice(ENGLISH)), str(n)) for n in range(211)
+        Pair(rng.choice([str.upper, str.lower])(f"a{rng.randrange(4000)}"), str(n))
+        for n in range(8000)
     ]
     splits = split_pairs(pairs, seed)
-    assert list(map(len, splits)) == [169, 21, 21]
+    assert list(map(len, splits)) == pytest.approx([6400, 800, 800], abs=150)
     sources = [{pair.source.lower() for pair in each} for each in splits]
     assert sum(map(len, sources)) == len(set.union(*sources))
     assert splits == split_pairs(pairs, seed) != split_pairs(pairs, seed + 1)
@@ -127,7 +128,7 @@ def test_a_lexicon_accepts_several_words_and_whole_words_only(tmp_path):
 def test_scores_are_sacrebleus(lang, references, tokenize):
     references, outputs = references[:20], [text[3:] + text[:5] for text in references[:20]]
     found = evaluate(
-        list(map(Pair, ENGLISH, references, strict=True)),
+        list(map(Pair, ENGLISH[:20], references, strict=True)),
         {"model": outputs, "copy": references},
         lang,
         None,

@@ -166,7 +166,7 @@ def test_a_run_of_version_1_opens_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "_READ_AHEAD", 5)  # so that this corpus counts as large
     monkeypatch.setattr(Trainee, "load", None)  # only the checkpoint can supply the weights
     ld.finetune_model(
-        ld.TranslationModel(stored / "start", "float32"),
+        ld.TranslationModel(ROOT / "tests/released/0.4.0/inputs/t5", "float32"),
         ld.Materials("sample", "en", "fr", pairs=40, trim=True),
         run,
         ld.Training(max_epochs=2, max_length=8, keep_last=True, dropout=0.0),

@@ -3,13 +3,13 @@ import pytest
 import sacrebleu
 
 from langdims_jax.metrics.intervals import Bootstrap
-from langdims_jax.metrics.scores import judge, pool
+from langdims_jax.metrics.scores import Judge, pool
 from tests.helpers import ENGLISH, FRENCH
 
 
 def rows(outputs):
     return [
-        (source, np.array(judge(output, "fr", reference, source).counts))
+        (source, np.array(Judge("fr")(output, reference, source).counts))
         for output, reference, source in zip(outputs, FRENCH, ENGLISH, strict=False)
     ]
 

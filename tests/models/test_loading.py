@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import langdims_jax as ld
+from langdims_jax.models.checkpoint import Checkpoint
 from langdims_jax.models.tensors import read_safetensors
 from langdims_jax.models.tokenizer import Tokenizer
 
@@ -32,9 +33,8 @@ def edit_config(folder, **changes):
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"use_sliding_window": True, "max_window_layers": 2}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
-        ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
         ({"attention_softcap": 30}, "attention_softcap"),
         ({"intermediate_size": 128}, r"down_proj.weight: expected \(64, 128\), found \(64, 96\)"),
         ({"num_hidden_layers": 3}, "layers.3.input_layernorm.weight: expected none"),
@@ -69,7 +69,7 @@ def test_hub_refusals_name_the_cause(monkeypatch, error, message):
         response = unittest.mock.Mock(headers={})
         raise getattr(huggingface_hub.errors, error)("401", response=response)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "model_info", download)
     with pytest.raises(ld.InputError, match=f"some/model.*{message}"):
         ld.load_model("some/model")
 
@@ -83,12 +83,12 @@ def test_bos_is_added_once_with_and_without_a_chat_template(tiny, oracle):
 
 
 def test_a_changed_tokenizer_is_not_read_from_the_cache(folder):
-    before = Tokenizer(folder).encode(["the weather"])
+    before = Tokenizer(Checkpoint(folder)).encode(["the weather"])
     path = folder / "tokenizer.json"
     content = json.loads(path.read_text(encoding="utf-8"))
     content["model"]["merges"] = []
     path.write_text(json.dumps(content))
-    assert len(Tokenizer(folder).encode(["the weather"])[0]) == 12 > len(before[0])
+    assert len(Tokenizer(Checkpoint(folder)).encode(["the weather"])[0]) == 12 > len(before[0])
 
 
 def test_mapped_tensors_equal_the_librarys(tmp_path):

@@ -18,5 +18,5 @@ def one_copy():
 @pytest.fixture(scope="session")
 def on_one_device(jobs, tmp_path_factory):
     out = tmp_path_factory.mktemp("one")
-    assert [run(command) for command in jobs.commands(out, "1x1").values()] == [0] * 6
+    assert [run(command) for command in jobs.commands(out, "1x1").values()] == [1] + [0] * 5
     return out

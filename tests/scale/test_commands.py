@@ -48,15 +48,18 @@ def test_any_mesh_agrees_with_one_device(mesh, jobs, on_one_device, cli, tmp_pat
 
 
 @pytest.mark.parametrize(("mesh", "scheme"), [("4x1", ""), ("1x4", "file://")])
-def test_two_hosts_agree_with_one_device(mesh, scheme, jobs, on_one_device, tmp_path):
+def test_two_hosts_agree_with_one_device(mesh, scheme, jobs, on_one_device, tmp_path, monkeypatch):
+    monkeypatch.setenv("LANGDIMS_CACHE", str(tmp_path / "cache"))
     commands = jobs.commands(f"{scheme}{tmp_path}", mesh)
     if mesh == "1x4":  # the others add nothing to these where one copy spans both hosts
         commands = {name: commands[name] for name in ("generate", "embed", "finetune")}
     statuses, logs = on_two_hosts(commands.values(), tmp_path)
-    assert statuses == [0, 0], logs
+    assert statuses == [int("find" in commands), 0], logs  # as no control works
     for name in commands:
         assert_agree(name, on_one_device, tmp_path)
     assert [f"{scheme}{tmp_path}/generate holds 100" in log for log in logs] == [True, False]
+    # Next time the first host would load these, the other would compile, and both would hang.
+    assert not list(tmp_path.glob("cache/compiled/*"))
     assert not list((tmp_path / "scratch").glob("langdims-*"))
 
 
@@ -64,7 +67,7 @@ def test_generation_resumes_on_other_devices_after_the_writer_is_killed(
     jobs, on_one_device, cli, tmp_path
 ):
     command = jobs.commands(tmp_path, "2x2")["generate"]
-    statuses, logs = on_two_hosts([command], tmp_path, 0, ("runtime.outputs.RowWriter.add", "40"))
+    statuses, logs = on_two_hosts([command], tmp_path, 0, ("store.generations.RowWriter.add", "40"))
     assert statuses[0] == -signal.SIGKILL, logs
     assert len(lines(tmp_path / "generate")) < 40
     assert cli(*command, "--mesh=1x1")["resumed"] == 40

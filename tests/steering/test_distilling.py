@@ -73,7 +73,9 @@ def test_lessons_are_never_tuning_sentences_and_need_no_translations(tiny, monke
 
 @pytest.mark.parametrize("winner", ["paper", "distilled"])
 def test_the_default_is_the_method_that_does_best(winner, cli, tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "quality_of", lambda trial, _: 10 + (trial.cell.method == winner))
+    race = tuning.race
+    favour = lambda found: {cell: found[cell] + 200 * (cell.method == winner) for cell in found}  # noqa: E731
+    monkeypatch.setattr(tuning, "race", lambda x, quality: race(x, lambda y: favour(quality(y))))
     inputs = f"--model={tiny_folder}", "--corpus=sample", "--langs=fr", f"--out={tmp_path / 'c'}"
     result = cli("find", *inputs, "--mesh=1", *(f"--{key}={n}" for key, n in QUICK.items()))
     found = result["languages"]["fr"]
@@ -82,8 +84,9 @@ def test_the_default_is_the_method_that_does_best(winner, cli, tiny_folder, tmp_
     assert (ld.load_control(tmp_path / "c")["fr"].operation == "add") == (winner == "distilled")
 
 
-def test_a_choice_of_the_papers_method_selects_it():
-    assert ld.Recipe(k=5).methods == ld.Recipe(site="pre_mlp").methods == ["paper"]
+def test_only_a_choice_that_distilling_lacks_leaves_the_papers_method():
+    assert ld.Recipe(layer=5).methods == ld.Recipe(site="pre_mlp").methods == ["paper"]
+    assert ld.Recipe(k=5).methods == ld.Recipe(alpha=1).methods == ["distilled", "paper"]
     assert ld.Recipe("distilled", k=5).methods == ld.Recipe(task="chat").methods == ["distilled"]
 
 

@@ -29,7 +29,7 @@ def assert_hooks_agree(model, oracle, recipe, path):
     def generate():
         tokens = oracle.model.generate(**batch, max_new_tokens=12, do_sample=False)
         new = tokens[:, batch.input_ids.shape[1] :]
-        return oracle.tokenizer.batch_decode(new, skip_special_tokens=True)
+        return list(map(oracle.text, new))
 
     with steer(oracle.model):
         steered = generate()

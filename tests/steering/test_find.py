@@ -1,4 +1,5 @@
 import dataclasses
+import types
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import langdims_jax as ld
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.examples import Example
+from langdims_jax.metrics.scores import Judge
 from langdims_jax.steering import tuning
 from langdims_jax.steering.find import Search
 from langdims_jax.steering.grid import Cell
@@ -81,6 +83,8 @@ def scripted_tuning(scripts):
     """Tunes with the model replaced by one script for each layer, from reference to output."""
 
     class ScriptedRunner:
+        evidence = types.SimpleNamespace(judge=Judge)
+
         def run(self, work, impatient):
             for cell, examples in work:
                 for number, example in examples.items():
@@ -115,14 +119,18 @@ def test_fluent_text_that_ignores_the_source_does_not_work():
 @pytest.mark.parametrize(("langs", "references"), [(["en", "fr"], "corpus"), (["fr"], "model")])
 def test_it_says_so_when_no_setting_works(tiny, caplog, langs, references):
     corpus = {lang: CORPUS[lang] for lang in langs}
-    found = ld.find_control(tiny, corpus, "fr", ld.Recipe(alpha=50, tuning_sentences=7))["fr"]
+    found = ld.find_control(tiny, corpus, "fr", ld.Recipe("paper", alpha=50, tuning_sentences=7))[
+        "fr"
+    ]
     assert found.works is False and found.tuning["references"] == references
     assert "No setting works for French" in caplog.text
 
 
 @pytest.mark.parametrize("given", [{"layer": 1}, {"alpha": 0.25}])
 def test_what_is_given_is_not_tuned(tiny, given):
-    found = ld.find_control(tiny, CORPUS, "fr", ld.Recipe(tuning_sentences=1, **given))["fr"]
+    found = ld.find_control(tiny, CORPUS, "fr", ld.Recipe("paper", tuning_sentences=1, **given))[
+        "fr"
+    ]
     trials = found.tuning["trials"]
     assert len(trials) > 1 and all(given.items() <= trial.items() for trial in trials)
 
@@ -157,7 +165,7 @@ def test_a_control_fits_only_its_own_model(control, tmp_path):
     with pytest.raises(ld.InputError, match="weights differ"):
         ld.generate(retrained, "Hello", control, "fr")
     control.require_fit(retrained, other_weights=True)
-    control.require_fit(ld.LanguageModel(make_checkpoint(tmp_path / "bf16", dtype=torch.bfloat16)))
+    control.require_fit(ld.LanguageModel(make_checkpoint(tmp_path / "copy")))
 
 
 def test_a_version_1_control_opens():
@@ -189,7 +197,7 @@ def test_find_takes_up_its_own_version_1_file(tiny, tmp_path):
     (control,) = search.run()
     names = [field.name for field in dataclasses.fields(ld.Recipe)]
     later = names[names.index("source_lang") :]
-    settings = {key: value for key, value in search.settings.items() if key not in later}
+    settings = {key: value for key, value in search.identity.settings.items() if key not in later}
     record = {"settings": settings | {"corpus": "e0d750a4b33a1d93"}}
     dataclasses.replace(control, record=record).save(tmp_path / "control")
     assert search.run_to_file(tmp_path / "control").record == record

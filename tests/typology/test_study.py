@@ -1,5 +1,4 @@
 import csv
-import json
 import re
 import shutil
 from pathlib import Path
@@ -136,8 +135,7 @@ def test_damaged_vectors_are_refused(study, tmp_path):
 
 def test_the_first_format_of_a_study_opens(tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("study-v1"), tmp_path / "study")
-    record = json.loads((folder / "study.json").read_text())
-    scores = StudyFolder(folder, record["settings"], record["extent"], {}).scores(0, 2)
+    scores = StudyFolder(folder).scores(0, 2)
     expected = float(table(folder / "features.csv")[0]["svcca"])
     assert scores[(0, 1), (2, 3)].score == expected
 

@@ -2,26 +2,27 @@
 
 import dataclasses
 import logging
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.examples import Example, Wanted, read_examples
 from langdims_jax.data.languages import language_code, language_name
+from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.metrics.identification import load_identifier
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.outputs import Fields, digest
 from langdims_jax.steering.candidates import Candidates
 from langdims_jax.steering.evidence import Evidence
 from langdims_jax.steering.grid import Cell, Grid
 from langdims_jax.steering.recipe import METHODS, SETTINGS, Recipe
 from langdims_jax.steering.sentences import CorpusLike, Sentences, language_codes, open_corpus
+from langdims_jax.steering.sweeps.folder import MEASUREMENTS
 from langdims_jax.steering.sweeps.task import Task
-from langdims_jax.steering.templates import TEMPLATES, template_text
+from langdims_jax.steering.templates import TEMPLATES
 from langdims_jax.steering.trials import Runner
+from langdims_jax.store.files import Fields
+from langdims_jax.store.identity import digest, file_hash
 
 _AXES = ("method", "setting", "layer", "alpha", "k", "anchor", "seed")
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Plan:
             raise InputError("A sweep decodes greedily; leave the temperature at 0.")
         if batch_size is not None:
             require_range("batch_size", batch_size, 1)
-        self.codes, self.task = language_codes(langs), task
+        self.codes, self.task, self.measures_on_test = language_codes(langs), task, False
         self.recipe = recipe = dataclasses.replace(
             recipe, source_lang=language_code(recipe.source_lang)
         )
@@ -69,10 +70,10 @@ class Plan:
         holds_out = grid.selects and not task.validation
         sentences = Sentences(model, corpus, recipe, aligned, holds_out)
         self.evidence = Evidence(
-            model, sentences, recipe, self.codes, methods, out / "measurements"
+            model, sentences, recipe, self.codes, methods, out / MEASUREMENTS, task.lid_model
         )
         self.runner = Runner(self.evidence, decoding, batch_size)
-        self.settings = self._check_and_describe()
+        self.settings, self.former = self._check_and_describe()
 
     def validation(self, contest: Cell) -> list[Example]:
         """The same for every method."""
@@ -121,14 +122,15 @@ class Plan:
                 "on. Give another test set, or fewer test_sentences."
             )
         logger.warning("The corpus is the test set: means are taken over test sentences.")
+        self.measures_on_test = True
         return corpus
 
-    def _check_and_describe(self) -> Fields:
-        """What every run in one folder must agree on."""
-        recipe, task, model = self.recipe, self.task, self.evidence.model
+    def _check_and_describe(self) -> tuple[Fields, Fields]:
+        """What every run in one folder must agree on, and how release 0.4 put some of that."""
+        recipe, task = self.recipe, self.task
         contests, held = self.candidates.contests, {}
         is_other_task = recipe.template.casefold() not in TEMPLATES and any(
-            each.fields for each in _all(self.test)
+            each.row for each in _all(self.test)
         )
         if self.grid.selects and is_other_task and not task.validation:
             raise InputError(
@@ -140,42 +142,38 @@ class Plan:
             if self.grid.selects and contest.seed is not None:
                 held[f"{contest.lang}, seed {contest.seed}"] = self.validation(contest)
         for code, examples in self.test.items():
-            load_identifier(task.lid_model).label(code)
+            self.evidence.judge(code)
             others = [each for key in held if key.startswith(f"{code},") for each in held[key]]
             for method in {"named" if each.method == "named" else "none" for each in contests}:
-                template = recipe.named_template if method == "named" else recipe.template
-                _require_fields(template, [*examples, *others])
                 self.runner.encode(Cell(method, None, code), [*examples, *others])
 
         fixed = {k: v for k, v in dataclasses.asdict(recipe).items() if k not in _AXES}
-        return {
+        sets = {f"validation in {key}": examples for key, examples in held.items()}
+        sets |= {f"test in {language_name(code)}": each for code, each in self.test.items()}
+        lid_model = Path(task.lid_model) if task.lid_model else None
+        settings = {
             **fixed,
             **dataclasses.asdict(self.runner.decoding),
             **({"select": self.grid.selects} if task.test else {}),
-            "lid_model": task.lid_model and Path(task.lid_model).name,
-            "model": model.checkpoint.fingerprint,
-            "dtype": model.dtype.name,
-            **{f"validation in {key}": _digest(examples) for key, examples in held.items()},
-            **{f"test in {language_name(code)}": _digest(each) for code, each in self.test.items()},
+            "lid_model": lid_model and file_hash(lid_model),
+            **{key: _digest(examples, lambda row: row.fields) for key, examples in sets.items()},
             **{
                 f"corpus in {language_name(code)}": digest(lines)
                 for code, lines in self.evidence.sentences.corpus.lines.items()
             },
         }
+        former = {key: _digest(examples, _former_fields) for key, examples in sets.items()}
+        return settings, former | {"lid_model": lid_model and lid_model.name}
 
 
 def _all(examples: Mapping[str, Sequence[Example]]) -> Iterable[Example]:
     return (each for group in examples.values() for each in group)
 
 
-def _digest(examples: Sequence[Example]) -> str:
-    return digest([(each.source, each.reference, each.fields) for each in examples])
+def _digest(examples: Sequence[Example], fields: Callable[[Row], Fields]) -> str:
+    return digest([(x.source, x.reference, x.row and fields(x.row)) for x in examples])
 
 
-def _require_fields(template: str, examples: Sequence[Example]) -> None:
-    for name in set(re.findall(r"\{(\w+)\}", template_text(template))) - {"source", "language"}:
-        for example in examples:
-            if name not in (example.fields or ()):
-                raise InputError(
-                    f"The template has {{{name}}}, but {example.dataset} has no such column."
-                )
+def _former_fields(row: Row) -> Fields:
+    texts = {name: value for name, value in row.fields.items() if isinstance(value, str)}
+    return {name.casefold(): value for name, value in texts.items()} | texts

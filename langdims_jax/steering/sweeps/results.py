@@ -9,10 +9,11 @@ import numpy as np
 
 from langdims_jax.metrics.intervals import Bootstrap
 from langdims_jax.metrics.scores import HEADLINE, pool
-from langdims_jax.runtime.outputs import Fields, write_csv
 from langdims_jax.steering.grid import Cell
 from langdims_jax.steering.recipe import METHODS, SETTINGS
 from langdims_jax.steering.sweeps.folder import RESULTS, TEST, VALIDATION, SweepFolder
+from langdims_jax.store.files import Fields, write_csv
+from langdims_jax.store.generations import LENGTH
 
 OVERALL = "overall"
 AlphaRank = tuple[int, float]  # (0, a listed alpha) or (1, its rank)
@@ -54,8 +55,14 @@ def results(folder: SweepFolder, splits: Sequence[str] = (TEST, VALIDATION)) -> 
             bootstrap = resample(folder, [cell], split)
             row = {**cell._asdict(), "split": split, "chosen": cell in chosen}
             row |= dataclasses.asdict(pool(bootstrap.totals))
-            del row["signatures"]
-            row["quality"] = statistics.fmean(each["quality"] for each in folder.rows(cell, split))
+            del row["signatures"], row["unreferenced"]
+            row |= folder.record.get("identifiers", {}).get(cell.lang, {})
+            if split != TEST:
+                row["reference_acc"] = None
+            ends = [(x["quality"], x.get("finish_reason")) for x in folder.rows(cell, split)]
+            qualities, reasons = zip(*ends, strict=True)
+            row["cut"] = 100 * reasons.count(LENGTH) / len(reasons) if all(reasons) else None
+            row["quality"] = statistics.fmean(qualities)
             for name in HEADLINE:
                 _, row[f"{name}_low"], row[f"{name}_high"] = bootstrap.estimate(name)
             yield row

@@ -12,20 +12,20 @@ import numpy as np
 
 from langdims_jax.data.examples import Example
 from langdims_jax.errors import InputError
-from langdims_jax.metrics.scores import judge, signatures
+from langdims_jax.metrics.scores import signatures
 from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.outputs import Fields, exclusive, versions
 from langdims_jax.steering import tuning
 from langdims_jax.steering.candidates import default_anchor, default_k
 from langdims_jax.steering.grid import Cell, Grid
 from langdims_jax.steering.lens import look_through
 from langdims_jax.steering.recipe import METHODS, Recipe
 from langdims_jax.steering.sentences import CorpusLike
-from langdims_jax.steering.sweeps.folder import RECORD, TEST, VALIDATION, SweepFolder
+from langdims_jax.steering.sweeps.folder import TEST, VALIDATION, SweepFolder, claim_sweep
 from langdims_jax.steering.sweeps.plan import Plan
 from langdims_jax.steering.sweeps.results import write_results
 from langdims_jax.steering.sweeps.task import Task
+from langdims_jax.store.files import Fields
 
 Progress = Callable[[Iterable, str, int], Iterable]
 """Wraps the items of a stage, given its name and their number; tqdm is one."""
@@ -60,16 +60,14 @@ def sweep(
     grid, recipe = grid or Grid(), recipe or Recipe(template="paper")
     plan = Plan(model, corpus, langs, task, grid, recipe, decoding, out, batch_size)
     about = {
-        "model": model.describe(),
         "langs": plan.codes,
         "grid": dataclasses.asdict(plan.grid),
         "task": dataclasses.asdict(task),
         "files": plan.evidence.sentences.corpus.origins,
-        "signatures": signatures(list(plan.test)),
-        "versions": versions(),
+        "signatures": signatures(map(plan.evidence.judge, plan.test)),
+        "measures_on_test": plan.measures_on_test,
     }
-    with exclusive(out / RECORD):
-        folder = SweepFolder.claim(out, plan.settings, about)
+    with claim_sweep(out, model.identify(plan.settings, about, plan.former)) as folder:
         _Sweep(plan, folder, progress).run()
         write_results(folder)
     return folder
@@ -87,6 +85,7 @@ class _Sweep:
             return
         sizes = {code: len(examples) for code, examples in plan.test.items()}
         folder.update(test_sizes=folder.record["test_sizes"] | sizes)
+        self._note_identifiers()
         contests = [plan.candidates.cells(each, plan.evidence) for each in plan.candidates.contests]
         cells = self._choose(contests) if plan.grid.selects else list(itertools.chain(*contests))
         self._generate(TEST, [(cell, plan.test[cell.lang]) for cell in cells])
@@ -130,13 +129,34 @@ class _Sweep:
         work = sorted(work, key=lambda each: METHODS[each[0].method].on_neurons)
         left = ((cell, missing(cell, examples)) for cell, examples in work)
         for trial in self._progress(plan.runner.run(left, split == VALIDATION), split, total):
-            cell, number, (source, reference, dataset, _), output, _ = trial
-            judgement = judge(output, cell.lang, reference, source, lid_model=plan.task.lid_model)
+            cell, number, (source, reference, dataset, _), output, rambles = trial
             row: Fields = {**cell._asdict(), "split": split, "dataset": dataset, "example": number}
             row |= {"source": source, "reference": reference, "output": output}
-            row |= {"success": judgement.success, "failures": judgement.failures}
-            row |= {"quality": tuning.quality_of(trial, judgement) or 0, "counts": judgement.counts}
-            folder.add(row)
+            folder.journal.add(self._judged(row | {"finish_reason": output.finish_reason}, rambles))
+
+    def _judged(self, row: Fields, rambles: bool) -> Fields:
+        judge = self._plan.evidence.judge(row["lang"])
+        found = judge(row["output"], row["reference"], row["source"])
+        row = row | {"success": found.success, "failures": found.failures}
+        return row | {"quality": tuning.quality_of(found, rambles) or 0, "counts": found.counts}
+
+    def _note_identifiers(self) -> None:
+        """Rows from before release 0.5, which noted none, are judged again by today's rules."""
+        plan, journal = self._plan, self._folder.journal
+        noted = self._folder.record["identifiers"]
+        new = [code for code in plan.test if code not in noted]
+
+        def current(row: Fields) -> Fields:
+            rambled = row["success"] and not row["failures"] and not row["quality"]
+            return self._judged(row, rambled) if row["lang"] in new else row
+
+        if any(cell.lang in new for cell, _ in journal.groups):
+            journal.replace(current(row) for group in journal.groups for row in journal.rows(group))
+        for code in new:
+            identifier = plan.evidence.judge(code).identifier
+            known = statistics.fmean(identifier(each.reference or "") for each in plan.test[code])
+            noted[code] = {"identifier": identifier.name, "reference_acc": 100 * known}
+        self._folder.update(identifiers=noted)
 
     def _measure_differences(self) -> None:
         """For the analyses of dimensions, at the first seed and number of sentences."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from langdims_jax.errors import require_range
+from langdims_jax.errors import InputError, require_range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Task:
             listed = [sets] if isinstance(sets, str | os.PathLike) else sets
             object.__setattr__(self, name, tuple(map(os.fspath, filter(None, listed))))
         if self.lid_model:
-            object.__setattr__(self, "lid_model", str(Path(self.lid_model).expanduser()))
+            object.__setattr__(self, "lid_model", str(path := Path(self.lid_model).expanduser()))
+            if not path.is_file():
+                raise InputError(f"The lid_model {path} is no file.")
         if self.test_sentences is not None:
             require_range("test_sentences", self.test_sentences, 1)

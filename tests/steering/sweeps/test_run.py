@@ -76,7 +76,7 @@ def test_every_cell_gives_what_find_generate_and_score_give(run, tiny, monkeypat
         )
         assert found == list(enumerate(expected))
         scores = dataclasses.asdict(ld.score(expected, "fr", FRENCH[90:95], ENGLISH[90:95]))
-        del scores["signatures"]
+        del scores["signatures"], scores["unreferenced"]
         assert {key: row[key] for key in scores} == pytest.approx(scores)
 
 

@@ -8,15 +8,20 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from langdims_jax.errors import InputError
-from langdims_jax.storage import cache_folder
+from langdims_jax.store.cache import cache_folder
+from langdims_jax.store.files import publish_folder
+from langdims_jax.store.lock import locked
 
 CHECKPOINTS = "checkpoints"  # a folder that Orbax reads and writes in its real place
 _UPLOAD_SECONDS = 60.0
+_RENEW_SECONDS = 15.0  # a lock in a bucket is stale once it has missed three renewals
 _log = logging.getLogger(__name__)
 _originals: dict[str, str] = {}  # by the local path that stands in for each
 _mirrors: list[_Mirror] = []
@@ -47,13 +52,14 @@ def fetch(url: str) -> str:
     store = _Store(url)
     if not (files := store.files(store.name)):
         raise InputError(f"{url} does not exist.")
+    files += store.files(*_companions(store.name))
     stamp = hashlib.sha256(repr([url, *map(store.stamp, sorted(files))]).encode()).hexdigest()
     root = cache_folder("buckets") / stamp[:16]
     if not root.exists():
         with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
             store.download(files, Path(scratch) / "whole")
             with contextlib.suppress(OSError):  # another process was quicker
-                (Path(scratch) / "whole").rename(root)
+                publish_folder(Path(scratch) / "whole", root)
     _originals[str(root / store.name)] = url.rstrip("/")
     return str(root / store.name)
 
@@ -64,11 +70,14 @@ def working_copy(place: str, keep: bool) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         local = place
         if is_url(place) or not keep:
-            store, scratch = _Store(place), Path(tempfile.mkdtemp(prefix="langdims-")).resolve()
+            store = _Store(place)
+            if keep:
+                stack.enter_context(store.locked())
+            scratch = Path(tempfile.mkdtemp(prefix="langdims-")).resolve()
             root, table = scratch / "copy", f"{PurePosixPath(store.name).stem}.csv"
             local = str(root / store.name)
-            names = store.name, f"{store.name}.partial", f"{store.name}.meta.json"
-            store.download(store.files(*names, table, f"{table}.meta.json"), root)
+            names = store.name, *_companions(store.name), table, *_companions(table)
+            store.download(store.files(*names), root)
             stack.enter_context(_Mirror(store, root).running() if keep else _removing(scratch))
         _originals[local] = place.rstrip("/")
         yield local
@@ -86,6 +95,30 @@ def probe(beside: str, name: str, make: bool) -> Iterator[Path]:
     finally:
         if make:
             path.unlink(missing_ok=True)
+
+
+def _companions(name: str) -> tuple[str, str]:
+    """What says whether a file is finished, and how it was made."""
+    return f"{name}.partial", f"{name}.meta.json"
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            try:
+                action()
+            except (InputError, OSError) as error:
+                _log.warning("An upload failed, and will be tried again. %s", error)
+
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
 
 
 @contextlib.contextmanager
@@ -134,10 +167,44 @@ class _Store:
     def delete(self, file: PurePosixPath) -> None:
         self._call("rm_file", file)
 
-    def _call(self, method: str, file: object, *rest: str, source: Path | None = None) -> Any:
-        first = [str(source)] if source else []
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        is_bucket = self.place.startswith("gs://")
+        return self._leased() if is_bucket else locked(Path(self._folder / self.name))
+
+    @contextlib.contextmanager
+    def _leased(self) -> Iterator[None]:
+        """No lock in a bucket ends with its process, so the holder keeps rewriting it."""
+        file = PurePosixPath(f".{self.name}.lock")
+
+        def renew(mode: str = "overwrite") -> None:
+            self._call("pipe_file", file, uuid.uuid4().bytes, mode=mode)
+
+        def holder() -> bytes | None:
+            return self._call("cat_file", file) if self._call("exists", file) else None
+
+        if seen := holder():
+            _log.info("Checking whether another run is still writing %s.", self.place)
+            for _ in range(15):
+                time.sleep(_RENEW_SECONDS / 5)
+                if holder() != seen:
+                    raise InputError(f"Another run is writing {self.place}.")
+            self.delete(file)
+        renew("create")  # which fails now if the bucket is read-only, or another run was quicker
         try:
-            return getattr(self._system, method)(*first, str(self._folder / str(file)), *rest)
+            with _repeating(renew, _RENEW_SECONDS):
+                yield
+        finally:
+            with contextlib.suppress(InputError):
+                self.delete(file)
+
+    def _call(
+        self, method: str, file: object, *rest: object, source: Path | None = None, **options: str
+    ) -> Any:
+        paths = *([str(source)] if source else []), str(self._folder / str(file))
+        try:
+            return getattr(self._system, method)(*paths, *rest, **options)
+        except FileExistsError as error:
+            raise InputError(f"Another run is writing {self.place}.") from error
         except Exception as error:  # each of the library's backends has errors of its own
             raise InputError(f"Cannot reach {self.place}: {error}") from error
 
@@ -150,24 +217,11 @@ class _Mirror:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """If the last upload fails, the local copy stays."""
-        stop, probe = threading.Event(), PurePosixPath(f".{self._store.name}.probe")
-        (self._root / probe).touch()
-        self._store.upload(self._root / probe, probe)  # so that a read-only bucket fails now
-        self._store.delete(probe)
-
-        def repeat() -> None:
-            while not stop.wait(_UPLOAD_SECONDS):
-                try:
-                    self.upload()
-                except (InputError, OSError) as error:
-                    _log.warning("An upload failed, and will be tried again. %s", error)
-
-        threading.Thread(target=repeat, daemon=True).start()
         _mirrors.append(self)
         try:
-            yield
+            with _repeating(self.upload, _UPLOAD_SECONDS):
+                yield
         finally:
-            stop.set()
             _mirrors.remove(self)
             try:
                 self.upload()

@@ -10,7 +10,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import langdims_jax as ld
-from langdims_jax import buckets
+from langdims_jax.store import buckets
 
 
 class Bucket(MemoryFileSystem):
@@ -24,6 +24,7 @@ class Bucket(MemoryFileSystem):
 @pytest.fixture
 def bucket(monkeypatch):
     Bucket.store.clear()
+    monkeypatch.setattr(buckets, "_RENEW_SECONDS", 0.2)
     monkeypatch.setattr(fsspec, "filesystem", lambda protocol, **_: Bucket())
     return Bucket()
 
@@ -35,7 +36,7 @@ def test_inputs_and_outputs_can_be_in_a_bucket(bucket, cli, refused, tiny_folder
     command = "generate", "--model=gs://b/model/", "--max_new_tokens=3", "--out=gs://b/run/x.jsonl"
     assert "gs://b/none.txt does not exist" in refused(*command, "--prompts=gs://b/none.txt")
     command += ("--prompts=gs://b/prompts.txt",)
-    assert cli(*command) == {"n": 2, "out": "gs://b/run/x.jsonl", "resumed": 0}
+    assert cli(*command) == {"n": 2, "out": "gs://b/run/x.jsonl", "resumed": 0, "cut": 2}
     assert bucket.find("b/run") == ["b/run/x.jsonl", "b/run/x.jsonl.meta.json"]
     assert json.loads(bucket.cat("b/run/x.jsonl.meta.json"))["flags"]["out"] == "gs://b/run/x.jsonl"
     assert cli(*command)["resumed"] == 2
@@ -48,7 +49,7 @@ def test_changes_are_uploaded_as_work_goes_on_and_after_a_failure(bucket):
         Path(local).mkdir()
         (Path(local) / "draft").write_text("1")
         buckets.flush()
-        assert bucket.find("b") == ["b/run/draft"]
+        assert bucket.find("b") == ["b/.run.lock", "b/run/draft"]
         with pytest.raises(ld.InputError, match="Another run"), ld.shared_output("gs://b/run"):
             pass
         (Path(local) / "draft").rename(Path(local) / "done")

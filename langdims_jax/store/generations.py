@@ -1,0 +1,139 @@
+"""A file of generations: each input row with its output, as JSON Lines in input order."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from langdims_jax.errors import InputError
+from langdims_jax.store.files import Fields
+from langdims_jax.store.identity import Identity, digest
+from langdims_jax.store.journal import Journal
+from langdims_jax.store.record import claim, record_path
+
+STOP, LENGTH = "stop", "length"
+_ADDED = ("output", "finish_reason")
+_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".tmx", ".gz", ".zip")
+
+
+class Output(str):
+    """A generated text. Its `finish_reason` is "stop", or "length" if a limit cut it short."""
+
+    finish_reason: str
+
+    def __new__(cls, text: str, finish_reason: str = STOP) -> Self:
+        output = super().__new__(cls, text)
+        output.finish_reason = finish_reason
+        return output
+
+
+def with_output(row: Fields, output: Output) -> Fields:
+    """An input column named like one that is added is kept, as `input_output`, say."""
+    row = dict(row)
+    for name in filter(row.__contains__, _ADDED):
+        free = next(x for n in itertools.count(1) if (x := "input_" * n + name) not in row)
+        row[free] = row.pop(name)
+    return row | {"output": str(output), "finish_reason": output.finish_reason}
+
+
+def is_unfinished(path: Path) -> bool:
+    return _partial(path).exists()
+
+
+def require_json_lines(path: Path) -> None:
+    if path.suffix.lower() in _OTHER_FORMATS and not record_path(path).exists():
+        raise InputError(f"Outputs are written as JSON Lines; name {path} {path.stem}.jsonl.")
+
+
+def read_generations(path: Path) -> Iterable[Fields]:
+    return _in_order(path).rows(None)
+
+
+def write_generations(
+    path: Path,
+    inputs: Sequence[Fields],
+    identity: Identity,
+    make_outputs: Callable[[list[int]], Iterable[tuple[int, Output]]],
+    progress: Callable[[int], object] = lambda count: None,
+) -> int:
+    """Makes the rows that `path` lacks, and returns how many it had already."""
+    require_json_lines(path)
+    results = [path, _partial(path)] if path.exists() else [path]  # deleting it starts again
+    with claim(path, identity, results=results) as record:
+        if not record.stored:
+            _partial(path).unlink(missing_ok=True)
+        writer = RowWriter(path, inputs)
+        missing = writer.missing
+        progress(len(inputs) - len(missing))
+        for index, output in make_outputs(missing):
+            writer.add(index, with_output(inputs[index], output))
+            progress(1)
+    return len(inputs) - len(missing)
+
+
+class RowWriter:
+    """A row that finishes before an earlier one waits in `<out>.partial`, which is there for as
+    long as the file is unfinished."""
+
+    def __init__(self, path: Path, inputs: Sequence[Fields]) -> None:
+        self._total, self._file = len(inputs), _in_order(path)
+        self._journal = Journal(_partial(path), lambda entry: (None, entry[0]))
+        stored = list(self._file.rows(None))
+        places = _places(path, stored, inputs)
+        self._written = sum(place == number for number, place in enumerate(places))
+        for place, row in list(zip(places, stored, strict=True))[self._written :]:
+            self._journal.add([place, row])
+        self._journal.sync()
+        if self._written < len(stored):  # rows were deleted, so those after them wait again
+            self._file.replace(stored[: self._written])
+        self._file.sync()
+        self._early: dict[int, Fields] = dict(self._journal.rows(None))
+        self._drain()
+
+    @property
+    def missing(self) -> list[int]:
+        return [index for index in range(self._written, self._total) if index not in self._early]
+
+    def add(self, index: int, row: Fields) -> None:
+        if index != self._written:
+            self._journal.add([index, row])
+        self._early[index] = row
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._written in self._early:
+            self._file.add(self._early.pop(self._written))
+            self._written += 1
+        if self._written == self._total:
+            self._file.sync()
+            self._journal.path.unlink()
+
+
+def _places(path: Path, stored: Sequence[Fields], inputs: Sequence[Fields]) -> list[int]:
+    """Which input each stored row answers."""
+
+    def key(row: Fields) -> str:
+        return digest({k: v for k, v in row.items() if k.replace("input_", "") not in _ADDED})
+
+    found, keys = list(map(key, stored)), list(map(key, inputs)) if stored else []
+    waiting = enumerate(keys)
+    places = [next((n for n, own in waiting if own == each), -1) for each in found]
+    doubtful = [line for line, place in enumerate(places) if place < 0]
+    if not is_unfinished(path):  # of inputs that are alike, there is no telling which row is gone
+        gone = collections.Counter(keys) - collections.Counter(found)
+        doubtful += [line for line, each in enumerate(found) if each in gone]
+    if doubtful:
+        raise InputError(
+            f"{path} was edited: its rows no longer follow the prompts from line "
+            f"{min(doubtful) + 1} on. Delete those lines, or choose another output."
+        )
+    return places
+
+
+def _in_order(path: Path) -> Journal[None]:
+    return Journal(path, lambda row: (None, None))
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
