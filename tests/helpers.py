@@ -140,3 +140,8 @@ def code_blocks(page, language):
 
 def relative_error(found, expected):
     return abs(found - expected).max() / abs(expected).max()
+
+
+def disguised(texts):
+    """A language that no identifier knows."""
+    return [text.lower().translate(str.maketrans("aeioustnl", "ueaiokpmw")) for text in texts]

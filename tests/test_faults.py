@@ -1,18 +1,19 @@
-"""A full disk, a second run, a cut download and cut files: nothing is lost or misread."""
+"""A full disk, a second run, cut files and odd input: nothing is lost or misread."""
 
 import contextlib
-import hashlib
-import http.server
-import json
+import gc
+import os
 import resource
 import shutil
-import subprocess
-import sys
-import threading
+import time
 from pathlib import Path
 
+import jax
 import pytest
 
+import langdims_jax as ld
+from langdims_jax.cli.main import run
+from langdims_jax.runtime import devices
 from langdims_jax.store.lock import locked
 from tests.scale.jobs import assert_agree
 
@@ -73,46 +74,50 @@ def test_a_killed_embeds_draft_is_removed(jobs, cli, tmp_path):
     assert not draft.exists()
 
 
-def test_a_cut_model_download_is_not_taken_for_the_model(tiny_folder, tmp_path, monkeypatch):
-    files, commit, is_cut = {x.name: x.read_bytes() for x in tiny_folder.iterdir()}, "a" * 40, True
+def test_a_cut_compiled_program_is_removed_and_whole_ones_stay(tiny, tmp_path):
+    ld.logits(tiny, "Hi")
+    whole, cut = (tmp_path / f"{name}-cache" for name in ("whole", "cut"))
+    program = next(Path(jax.config.jax_compilation_cache_dir).glob("*-cache")).read_bytes()
+    for content in (program[:-9], b""):
+        whole.write_bytes(program), cut.write_bytes(content)
+        devices._remove_cut_programs(tmp_path)
+        assert (whole.exists(), cut.exists()) == (True, False)
 
-    def tag(name):
-        return hashlib.sha1(name.encode()).hexdigest()
 
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            name = self.path.rpartition("/")[2]
-            listing = [
-                {"type": "file", "path": x, "size": len(files[x]), "oid": tag(x)} for x in files
-            ]
-            about = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": x} for x in files]}
-            body = (
-                files.get(name) or json.dumps(listing if "/tree/" in self.path else about).encode()
-            )
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body) // 2 if self.cuts() else len(body)))
-            self.send_header("ETag", tag(name))
-            self.send_header("X-Repo-Commit", commit)
-            self.end_headers()
-            return body
+def test_cut_measurements_of_a_sweep_are_made_again(jobs, cli, tmp_path):
+    before = cli(*(command := jobs.commands(tmp_path, "1x1")["sweep"]))
+    for path in tmp_path.rglob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[:50])
+    assert cli(*command) == before
 
-        def do_GET(self):
-            body = self.do_HEAD()
-            self.wfile.write(body[: len(body) // 2] if self.cuts() else body)
 
-        def cuts(self):
-            return is_cut and self.command == "GET" and self.path.endswith(".safetensors")
+def test_text_in_another_encoding_is_refused(refused, tiny, tiny_folder, tmp_path):
+    latin = os.fsdecode(b"caf\xe9")
+    (tmp_path / "flags").write_bytes(b"--prompt=caf\xe9")
+    for flag in (f"--prompt={latin}", f"--flagfile={tmp_path}/flags"):
+        assert "not UTF-8" in refused("generate", f"--model={tiny_folder}", flag)
+    with pytest.raises(ld.InputError, match="not valid Unicode"):
+        ld.generate(tiny, latin)
 
-    def load():
-        code = "import langdims_jax as ld; ld.LanguageModel('a/b').checkpoint.fingerprint"
-        return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        assert "InputError: The download of a/b stopped" in load().stderr
-        is_cut = False
-        assert (second := load()).returncode == 0, second.stderr
-        server.shutdown()
+@pytest.mark.parametrize("first", ["", "# A note\r\n", "\r\n"])
+def test_a_flagfile_may_start_with_a_byte_order_mark(cli, tmp_path, first):
+    (tmp_path / "x.txt").write_text("Bonjour à tous")
+    (tmp_path / "inner").write_text(f"{first}--lang=fr\r\n", "utf-8-sig")
+    (tmp_path / "outer").write_text(f"--flagfile={tmp_path}/inner\r\n", "utf-8-sig")
+    assert cli("score", f"--flagfile={tmp_path}/outer", f"--generations={tmp_path}/x.txt")["n"] == 1
+
+
+def test_an_interrupt_inside_a_garbage_collection_callback_stops_the_run(monkeypatch):
+    def interrupt(*arguments):
+        gc.callbacks.remove(interrupt)
+        raise KeyboardInterrupt
+
+    def work(values):
+        gc.callbacks.append(interrupt)
+        gc.collect()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr("langdims_jax.cli.score.run", work)
+    assert run(["score"]) == 130

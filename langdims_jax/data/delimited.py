@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from langdims_jax.data.rows import Cells, HeaderScore, find_header
-from langdims_jax.data.text import LARGEST_FILE, kind_of, stream_lines
+from langdims_jax.data.text import LARGEST_FILE, kind_of, table_lines
 from langdims_jax.errors import InputError
 
 _HEAD = 500  # lines that hold the header
@@ -16,7 +16,7 @@ _UNSPLIT = "\x1f"  # for a single column, in which every separator is text
 def read_delimited(path: Path, score: HeaderScore) -> Iterator[Cells]:
     """The lines that are not blank, from the header on; none if there is no header."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
-    head = list(itertools.islice(stream_lines(path), _HEAD))
+    head = list(itertools.islice(table_lines(path), _HEAD))
     separators = {".csv": ",;\t|", ".tsv": "\t,;|"}.get(kind_of(path), "\t")
     readings = [
         (rank, separator, lines[index])
@@ -31,7 +31,7 @@ def read_delimited(path: Path, score: HeaderScore) -> Iterator[Cells]:
     has_tabs, separator = separator == "\t", separator if header[1:] else _UNSPLIT
 
     def body(quoted: bool) -> Iterator[Cells]:
-        lines = itertools.islice(stream_lines(path), first - 1, None)
+        lines = itertools.islice(table_lines(path), first - 1, None)
         return _split(path, lines, separator, quoted, first=first)
 
     for line, cells in body(not has_tabs or _is_quoted(path, body(True), body(False), len(header))):
@@ -45,13 +45,13 @@ def read_delimited(path: Path, score: HeaderScore) -> Iterator[Cells]:
 
 def _is_quoted(path: Path, quoted: Iterable[Cells], plain: Iterable[Cells], width: int) -> bool:
     """Spreadsheets quote a TSV's cells, but in corpora a quotation mark is just text."""
-    if not any('"' in line for line in stream_lines(path)):
+    if not any('"' in line for line in table_lines(path)):
         return False
     spanning, quoted_fits = None, True
     try:
         for line, cells in quoted:
             quoted_fits &= len(cells) == width
-            if not spanning and any("\t" in cell or "\n" in cell for cell in cells):
+            if not spanning and any("\n" in x or (width > 1 and "\t" in x) for x in cells):
                 spanning = line
     except InputError:
         return False

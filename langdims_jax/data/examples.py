@@ -1,5 +1,6 @@
 """Test sets: translation pairs from a corpus or from sacrebleu, or a table of any task."""
 
+import contextlib
 import logging
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
@@ -106,7 +107,8 @@ def _task_rows(path: Path, wanted: Wanted) -> Iterator[tuple[Row, str]]:
         tables = {
             x: find_language(name) for x, name in named.items() if is_table(x) and is_language(name)
         }
-        tables = tables or dict.fromkeys(folders.split_tables(path, None, wanted.splits), only)
+        with contextlib.suppress(InputError):  # several tables of one split are a corpus's
+            tables = tables or dict.fromkeys(folders.split_tables(path, None, wanted.splits), only)
     for table, default in tables.items():
         for row in _rows_with_sources(table, wanted):
             if not (code := row_language(row) or default):

@@ -9,7 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from langdims_jax.data.rows import Row
-from langdims_jax.data.text import opener, require_readable_size, stream_lines
+from langdims_jax.data.text import opener, require_readable_size, table_lines
 from langdims_jax.errors import InputError
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
@@ -18,14 +18,14 @@ _MARKUP = ("bpt", "ept", "it", "ph", "ut")  # TMX's wrappers of a document's own
 
 def read_json(path: Path) -> Iterator[Row]:
     """An object a line, or one array of objects, which an object may wrap. Those count from 1."""
-    lines = ((number, line) for number, line in enumerate(stream_lines(path), 1) if line.strip())
+    lines = ((number, line) for number, line in enumerate(table_lines(path), 1) if line.strip())
     if not (start := list(itertools.islice(lines, 2))):
         return
     first = start[0][1].strip()
     if start[1:] and first.startswith("{") and (first.endswith("}") or path.suffix == ".jsonl"):
         found: Any = ((n, _parsed(path, n, line)) for n, line in itertools.chain(start, lines))
     else:
-        whole = _parsed(path, 1, "".join(stream_lines(path)))
+        whole = _parsed(path, 1, "".join(table_lines(path)))
         if isinstance(whole, dict):
             lists = [x for x in whole.values() if isinstance(x, list) and x and type(x[0]) is dict]
             whole = lists[0] if len(lists) == len(whole) == 1 else [whole]

@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import itertools
 import re
 import zlib
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ LONGEST_TEXT = 1 << 20  # characters of one line or cell
 THINK, THOUGHT = "<think>", "</think>"
 # Thai, Lao, Tibetan and Myanmar; Khmer; kana; Han; Yi.
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u31ff\u3400-\u9fff\ua000-\ua48f]")
+_FENCE = re.compile(r"^```\w*\s*$")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
@@ -42,6 +44,14 @@ def stream_lines(path: Path) -> Iterator[str]:
         raise InputError(
             f"Cannot read {path}: {getattr(error, 'strerror', '') or error}."
         ) from error
+
+
+def table_lines(path: Path) -> Iterator[str]:
+    """As `stream_lines`, but the fences around a table that was copied from Markdown are blank."""
+    lines = stream_lines(path)
+    if _FENCE.fullmatch(first := next(lines, "")):
+        return itertools.chain("\n", (_FENCE.sub("\n", line) for line in lines))
+    return itertools.chain([first], lines)
 
 
 def require_readable_size(path: Path, size: int) -> None:

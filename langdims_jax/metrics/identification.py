@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import fasttext
-import langcodes
 import numpy as np
 import regex
+from langcodes.data_dicts import MACROLANGUAGES
 
 from langdims_jax.data.languages import ENGLISH, find_language, language_name
 from langdims_jax.errors import InputError
@@ -109,7 +109,7 @@ class Identifier:
         for label, probability in map(self._fasttext.predict, sample):
             by_label[label] += [probability] * (probability > THRESHOLD)
         label, sure = max(by_label.items(), key=lambda item: len(item[1]))
-        is_kin = langcodes.tag_distance(self.code.partition("-")[0], label) < 100
+        is_kin = len({MACROLANGUAGES.get(x, x) for x in (self.code.partition("-")[0], label)}) == 1
         if len(sure) >= 0.95 * len(sample) and (self._label or label == ENGLISH) and not is_kin:
             raise InputError(
                 f"The sentences that should be in {language_name(self.code)} are in "

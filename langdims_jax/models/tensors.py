@@ -1,10 +1,10 @@
 """A checkpoint's tensors by name, from safetensors or PyTorch files, each read on demand."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import pickle
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -76,9 +76,13 @@ def read_pytorch(paths: Sequence[Path]) -> Tensors:
 
     tensors: dict[str, Any] = {}
     for path in paths:
+        if _is_bare_pickle(path):
+            raise InputError(
+                f"{path} is in the format from before PyTorch 1.6, which cannot be read safely. If "
+                "you trust it, load it yourself and save the model as safetensors."
+            )
         try:
-            mapped = zipfile.is_zipfile(path)  # files from before PyTorch 1.6 cannot be
-            tensors |= torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+            tensors |= torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except (OSError, EOFError, RuntimeError, TypeError, pickle.UnpicklingError) as error:
             raise InputError(
                 f"{path} is missing or damaged, or holds more than weights."
@@ -89,3 +93,9 @@ def read_pytorch(paths: Sequence[Path]) -> Tensors:
         {name: tuple(tensor.shape) for name, tensor in tensors.items()},
         {name: functools.partial(as_array, tensor) for name, tensor in tensors.items()},
     )
+
+
+def _is_bare_pickle(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
+    return False

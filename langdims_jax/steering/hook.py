@@ -28,7 +28,8 @@ def steer(model: Any, lang: Any = None, prompt_length: Any = None) -> Iterator[N
         raise ValueError(f"Give one of the languages {', '.join(languages)}.")
 
     def note_positions(_: Any, args: tuple, kwargs: dict) -> None:
-        cache, positions = kwargs.get("past_key_values"), _positions(args, kwargs)
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))  # its name in older releases
+        positions = _positions(args, kwargs, cache)
         seen["edited"] = (positions > 0) | CONTROL["edit_first_token"]
         if CONTROL["positions"] == "both":
             return
@@ -64,7 +65,7 @@ def steer(model: Any, lang: Any = None, prompt_length: Any = None) -> Iterator[N
         yield
 
 
-def _positions(args: tuple, kwargs: dict) -> Any:
+def _positions(args: tuple, kwargs: dict, cache: Any) -> Any:
     """Of the tokens of one pass, counted from each row's first that is no padding."""
     if kwargs.get("position_ids") is not None:
         return kwargs["position_ids"]
@@ -72,6 +73,5 @@ def _positions(args: tuple, kwargs: dict) -> Any:
     tokens, mask = next(x for x in inputs if x is not None), kwargs.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.ndim == 2:
         return mask.long().cumsum(-1)[:, -tokens.shape[1] :] - 1
-    cache = kwargs.get("past_key_values")
     past = 0 if cache is None else cache.get_seq_length()
     return past + torch.arange(tokens.shape[1], device=tokens.device)[None]

@@ -1,3 +1,4 @@
+import hashlib
 import http.server
 import io
 import tarfile
@@ -93,3 +94,12 @@ def test_alt_is_downloaded_with_its_list_of_training_articles(replies):
             )
     replies += [(200, content.getvalue()), (200, b"URL.7\thttp://example.org\n")]
     assert read_pairs("alt", ["ja", "en"])[0] == [("ja", "en")]
+
+
+def test_an_altered_download_is_refused(replies):
+    good = release()
+    downloads.SHA256["flores200"] = hashlib.sha256(good).hexdigest()
+    replies += [(200, release(lang="fra")), (200, good)]
+    with pytest.raises(ld.InputError, match="SHA-256"):
+        ld.read_corpus("flores200", ["fr"])
+    assert ld.read_corpus("flores200", ["fr"])["fr"] == ["Une phrase de dev."]

@@ -1,4 +1,5 @@
 import copy
+import hashlib
 import tarfile
 
 import pytest
@@ -100,3 +101,14 @@ def test_flores_and_the_papers_own_test_pairs():
         pairs([SHARED / name], wanted) for name in ("llama2-13b-outputs", "flores200")
     )
     assert [len(each) for each in (*papers.values(), *flores.values())] == [300, 100, 1012, 1012]
+
+
+def test_an_archive_that_fails_its_checksum_is_fetched_again(publish):
+    archive = publish("wmt14", "en-fr", 3)
+    good = archive.read_bytes()
+    DATASETS["wmt14"].md5 = [hashlib.md5(good).hexdigest()]
+    archive.write_bytes(good[:-9])
+    with pytest.raises(ld.InputError, match="could not fetch wmt14"):
+        pairs(["wmt14"])
+    archive.write_bytes(good)
+    assert len(pairs(["wmt14"])["fr"]) == 3

@@ -152,3 +152,39 @@ def test_rouge_and_the_nearest_sentence():
     assert rouge("", "あ") == [0, 0, 0]
     train = list(map(Pair, ENGLISH, FRENCH, strict=True))
     assert nearest_translations(train, [ENGLISH[7][2:], ENGLISH[3] + "!"]) == [FRENCH[7], FRENCH[3]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_training_source_is_held_out_once_the_corpus_grows(seed):
+    rng, pairs = random.Random(seed), [Pair(f"source {n}", "x") for n in range(350)]
+    rng.shuffle(pairs)
+    size = 300 if seed < 3 else rng.randrange(10, 30)
+    small, large = split_pairs(pairs[:size], seed), split_pairs(pairs[::-1], seed)
+    assert all(small) and set(small.train) <= set(large.train)
+    assert size < 300 or all(set(a) <= set(b) for a, b in zip(small, large, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("term", "inside", "alone"),
+    [
+        ("कम", "कमाल", "बहुत कम है"),
+        ("माल", "कमाल", "माल।"),
+        ("கல", "கல்", "கல"),
+        ("خواه", "می\u200cخواه", "خواه"),
+        ("นา", "นา่", "ทำนาดี"),
+    ],
+)
+def test_a_term_does_not_match_beside_a_combining_mark(term, inside, alone):
+    lexicon = Lexicon({term: ["x"]})
+    assert (lexicon.substitute(inside), lexicon.substitute(alone)) == (
+        inside,
+        alone.replace(term, "x"),
+    )
+
+
+def test_by_default_no_ordinary_sentence_is_cut_and_a_long_one_slows_only_its_batch(pipeline):
+    pairs = [Pair("a", "the"), Pair("a", " ".join(FRENCH[:5]))]
+    examples = Examples(pairs, pipeline, ld.Training().max_length, 0)
+    assert examples.truncated() == {"source": 0, "target": 0} and examples.longest_target > 100
+    lengths = [examples.batch(np.array([n]), 1, (1, 1)).target.cells.shape[-1] for n in (0, 1)]
+    assert lengths == [64, examples.longest_target]

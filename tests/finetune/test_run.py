@@ -81,6 +81,14 @@ def test_every_stage_runs_and_transformers_translates_the_same(cli, command, fil
         json.loads(line)["output"] for line in (tmp_path / "x.jsonl").read_bytes().splitlines()
     ]
     assert found == oracle.translate([task["prefix"] + text for text in ENGLISH[70:76]])
+    (tmp_path / "sheet.tsv").write_text("\n".join(["English\tMy Tongue", *ENGLISH[70:76]]))
+    for flags in ([], ["--source_field=english"]):
+        rows = cli(*translate, "--dtype=float32", f"--prompts={tmp_path / 'sheet.tsv'}", *flags)[
+            "rows"
+        ]
+        assert [row["output"] for row in rows] == found
+    short = cli(*translate, "--dtype=float32", "--max_new_tokens=1", "--num_beams=1")
+    assert short["cut"] == sum(bool(row["output"]) for row in short["rows"]) > 0
 
 
 def test_a_killed_run_resumes_to_the_same_bits(cli, refused, command, files, tmp_path, monkeypatch):
@@ -209,5 +217,6 @@ def test_the_papers_cases_are_flagfiles(case, monkeypatch):
     monkeypatch.chdir(ROOT)
     values = command_flags("finetune")
     values(["finetune", f"--flagfile=experiments/finetune/case{case}.flags"])
+    assert values.max_length == 50
     assert (values.keep_last, values.warmup_corpus) == (True, "alt" if case > 1 else None)
     assert values.out.endswith(f"case{case}")

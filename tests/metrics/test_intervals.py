@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import sacrebleu
+import scipy.stats
 
 from langdims_jax.metrics.intervals import Bootstrap
 from langdims_jax.metrics.scores import Judge, pool
@@ -34,3 +35,14 @@ def test_differences_are_paired():
     value, low, high = more.lead_over(fewer, "acc")
     assert value == 8 and 2 <= low < high <= 14
     assert more.estimate("acc").low < fewer.estimate("acc").high
+
+
+@pytest.mark.parametrize("successes", [0, 4])
+def test_four_outputs_that_agree_leave_wilsons_doubt(successes):
+    _, low, high = Bootstrap(rows((FRENCH if successes else ENGLISH)[:4])).estimate("acc")
+    expected = scipy.stats.binomtest(successes, 4).proportion_ci(method="wilson")
+    assert (low / 100, high / 100) == pytest.approx(expected, abs=1e-4)
+
+
+def test_one_sentence_rules_nothing_out():
+    assert Bootstrap(rows(FRENCH[:1])).estimate("chrf") == pytest.approx((100, 0, 100))

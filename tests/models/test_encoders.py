@@ -169,18 +169,15 @@ def as_pytorch(source, folder, change=lambda tensors: tensors, **options):
     return folder
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_pytorch_file_gives_the_same_vectors(zipped, folders, tmp_path):
+def test_a_pytorch_file_gives_the_same_vectors(folders, tmp_path):
     def with_tied_copies(tensors):
         names = ("model.encoder.embed_tokens.weight", "lm_head.weight")
         buffers = {"model.encoder.embed_positions.weights": torch.zeros(202, 32)}
         return tensors | dict.fromkeys(names, tensors["model.shared.weight"]) | buffers
 
-    as_pytorch(
-        folders["m2m_100"], tmp_path, with_tied_copies, _use_new_zipfile_serialization=zipped
-    )
+    as_pytorch(folders["m2m_100"], tmp_path, with_tied_copies)
     models = load(tmp_path), load(folders["m2m_100"])
-    assert models[0].checkpoint.fingerprint == models[1].checkpoint.fingerprint
+    assert len({model.checkpoint.former_fingerprint for model in models}) == 1
     assert abs(np.subtract(*(ld.embed(model, TEXTS[:2], "fr") for model in models))).max() < 1e-4
 
 
@@ -195,7 +192,12 @@ def test_a_pytorch_file_runs_no_code(folders, tmp_path):
 
 
 def test_a_pytorch_file_without_pytorch_names_the_extra(folders, tmp_path, monkeypatch):
-    model = ld.EncoderModel(as_pytorch(folders["bert"], tmp_path))
+    as_pytorch(folders["bert"], tmp_path)
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ld.InputError, match=r"langdims\[pytorch\]"):
-        model.describe()
+    with pytest.raises(ld.InputError, match=r"\[pytorch\]"):
+        ld.EncoderModel(tmp_path)
+
+
+def test_a_pytorch_file_that_cannot_be_read_safely_is_named_as_such(folders, tmp_path):
+    with pytest.raises(ld.InputError, match="before PyTorch 1.6"):
+        load(as_pytorch(folders["bert"], tmp_path, _use_new_zipfile_serialization=False))

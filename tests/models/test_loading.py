@@ -11,6 +11,7 @@ import langdims_jax as ld
 from langdims_jax.models.checkpoint import Checkpoint
 from langdims_jax.models.tensors import read_safetensors
 from langdims_jax.models.tokenizer import Tokenizer
+from tests.helpers import Oracle, make_checkpoint, relative_error
 
 
 @pytest.fixture
@@ -35,6 +36,8 @@ def edit_config(folder, **changes):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"use_sliding_window": True, "max_window_layers": 2}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
+        ({"is_causal": False}, "is_causal"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"attention_softcap": 30}, "attention_softcap"),
         ({"intermediate_size": 128}, r"down_proj.weight: expected \(64, 128\), found \(64, 96\)"),
         ({"num_hidden_layers": 3}, "layers.3.input_layernorm.weight: expected none"),
@@ -99,3 +102,24 @@ def test_mapped_tensors_equal_the_librarys(tmp_path):
     assert {name: files.read(name).tolist() for name in files.shapes} == {
         name: tensor.tolist() for name, tensor in tensors.items()
     }
+
+
+def test_options_that_change_no_arithmetic_are_ignored(folder, tiny):
+    harmless = {"model_name": "x", "auto_map": {"AutoModel": "a.B"}, "num_beams": 4, "author": "x"}
+    harmless |= {"repetition_penalty": 1.1, "cache_implementation": "static", "hidden_act": "swish"}
+    harmless |= {"use_flash_attn": True, "attention_probs_dropout_prob": 0.1, "use_mrope": False}
+    edit_config(folder, **harmless, use_sliding_window=True, max_window_layers=4)
+    assert ld.LanguageModel(folder).config == tiny.config
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_decoder_that_was_saved_without_its_head_gives_vectors(tmp_path, tied):
+    make_checkpoint(whole := tmp_path / "whole", "qwen3", head_dim=16, tie_word_embeddings=tied)
+    oracle = Oracle(whole)
+    oracle.model.model.save_pretrained(tmp_path), oracle.tokenizer.save_pretrained(tmp_path)
+    model = ld.load_model(tmp_path, dtype="float32", mesh=1)
+    expected = oracle.states(oracle.tokenizer("Hello there").input_ids)[:-1, 1:].mean(1)
+    assert relative_error(ld.embed(model, ["Hello there"])[:, 0], expected) < 1e-4
+    if not tied:
+        with pytest.raises(ld.InputError, match="no lm_head"):
+            ld.generate(model, "Hi")

@@ -29,7 +29,7 @@ def test_samples_follow_the_models_distribution(tiny, oracle):
     logits = oracle.logits(tiny.encode(["Hello"])[0])[-1]
     expected = collections.Counter()
     for token, probability in enumerate(torch.softmax(torch.tensor(logits) / 0.4, 0).tolist()):
-        expected[tiny.tokenizer.decode([token])] += probability
+        expected[oracle.text([token])] += probability
     assert max(abs(counts[text] / 2000 - share) for text, share in expected.items()) < 0.035
 
 

@@ -69,6 +69,8 @@ def test_a_pod_is_made_used_and_deleted(launch, tmp_path):
     assert actions(calls) == ["create", "scp", "ssh", "scp", "ssh", "delete"]
     assert {"--spot", "--zone=z", "--project=a b"} <= set(calls[0])
     assert calls[-2] == ["langdims", "find", "--flagfile=../job.flags", *JOB[2:], "--distributed"]
+    assert any(".[tpu,pytorch]" in call for call in calls)
+    assert (tmp_path / "worker/langdims/.python-version").exists()
     assert (tmp_path / "worker/job.flags").read_text() == "--langs=fr"
     assert (tmp_path / "worker/langdims/token").read_text() == "secret" not in json.dumps(calls)
     assert (tmp_path / "worker/langdims/langdims_jax/data/sample/fr.txt").exists()

@@ -72,3 +72,45 @@ def test_gguf_counts_blocks_from_zero(cli, refused, tiny, control, tmp_path):
     assert "other settings (format)" in refused(
         *command, f"--control={tmp_path / 'adds'}", "--format=pytorch"
     )
+
+
+@pytest.mark.parametrize("positions", ["prompt", "output"])
+def test_without_the_cache_the_hooks_are_told_where_the_prompt_ends(
+    control, oracle, tmp_path, positions
+):
+    partial = dataclasses.replace(control, positions=positions)
+    steer = runpy.run_path(ld.export_control(partial, tmp_path / "hook.py", "pytorch"))["steer"]
+    batch, model = oracle.tokenizer(PROMPTS[0], return_tensors="pt"), oracle.model
+    length, options = batch.input_ids.shape[1], {"max_new_tokens": 8, "do_sample": False}
+    with steer(model, "fr"):
+        tokens = model.generate(**batch, **options)
+        for use in (
+            lambda: model(tokens),
+            lambda: model.generate(**batch, **options, use_cache=False),
+        ):
+            with pytest.raises(ValueError, match="prompt_length"):
+                use()
+    with steer(model, "fr", prompt_length=length):
+        assert model.generate(**batch, **options, use_cache=False).tolist() == tokens.tolist()
+        assert (
+            model(tokens).logits[0, length - 1 : -1].argmax(-1).tolist()
+            == tokens[0, length:].tolist()
+        )
+
+
+@pytest.mark.parametrize("lang", ["French", "FRA", "fra_Latn"])
+def test_the_hooks_take_names_padded_passes_and_blocks_that_give_tuples(
+    control, oracle, tmp_path, lang
+):
+    steer = runpy.run_path(ld.export_control(control, tmp_path / "hook.py", "pytorch"))["steer"]
+    model, block = oracle.model, oracle.model.model.layers[control["fr"].layer - 1]
+    padded = oracle.tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt")
+    with steer(model, "fr"):
+        expected = oracle.logits(oracle.tokenizer(PROMPTS[1]).input_ids)
+    with (
+        block.register_forward_hook(lambda _, x, y: (y,)),
+        steer(model, lang),
+        block.register_forward_hook(lambda _, x, y: y[0]),
+    ):
+        found = model(**padded).logits[1, -len(expected) :].detach().numpy()
+    np.testing.assert_allclose(found, expected, atol=1e-3)

@@ -69,3 +69,18 @@ def test_work_that_cannot_be_uploaded_is_kept(bucket, monkeypatch):
 def test_the_python_api_does_not_take_a_bucket_for_a_folder(tiny):
     with pytest.raises(ld.InputError, match="shared_output"):
         ld.embed_corpus(tiny, "sample", "gs://b/vectors", ["en"])
+
+
+def test_an_unfinished_file_in_a_bucket_is_not_scored(bucket, cli, refused):
+    bucket.pipe({"b/x.jsonl": b'{"output": "Oui"}\n', "b/x.jsonl.partial": b""})
+    command = "score", "--generations=gs://b/x.jsonl", "--lang=fr"
+    assert "gs://b/x.jsonl is unfinished" in refused(*command)
+    bucket.rm("b/x.jsonl.partial")
+    assert cli(*command)["n"] == 1
+
+
+def test_the_lock_of_a_killed_run_is_taken_over(bucket):
+    bucket.pipe("b/.x.lock", b"never renewed")
+    with ld.shared_output("gs://b/x") as local:
+        Path(local).write_text("done")
+    assert bucket.find("b") == ["b/x"]

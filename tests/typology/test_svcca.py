@@ -159,3 +159,13 @@ def test_the_accelerators_route_gives_the_same_scores(monkeypatch):
     for ((first,), (second,)), (score, ranks) in scores.items():
         expected, expected_ranks = exact_correlations(matrices[first], matrices[second])
         assert (score, ranks) == (pytest.approx(expected.mean(), abs=1e-4), expected_ranks)
+
+
+def test_matrices_with_samples_in_their_columns_are_refused(refused, tmp_path):
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=(20, 5000)) * 0.5 ** np.arange(20)[:, None] for _ in range(2))
+    np.save(tmp_path / "a.npy", a), np.save(tmp_path / "b.npy", b)
+    assert "look transposed" in refused("svcca", f"{tmp_path}/a.npy", f"{tmp_path}/b.npy")
+    with pytest.raises(ld.InputError, match="look transposed"):
+        ld.svcca_matrix([a, b])
+    assert ld.svcca(a.T, b.T).mean < 0.1 and ld.svcca(a, b, rows_are_samples=True).mean > 0.9

@@ -7,6 +7,7 @@ import pytest
 import langdims_jax as ld
 from langdims_jax.runtime import embedding
 from tests.encoders import make_encoder
+from tests.helpers import ENGLISH
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +75,26 @@ def test_a_file_of_the_users_is_not_overwritten(model, corpus, tmp_path):
     shutil.copy(corpus / "eng.txt", tmp_path / "en.npy")
     with pytest.raises(ld.InputError, match="exists already"):
         ld.embed_corpus(model, corpus, tmp_path, ["en"])
+
+
+@pytest.mark.parametrize("blanks", [1, 20])
+def test_separate_runs_stay_aligned_across_blank_lines(cli, model, tmp_path, blanks):
+    for lang, first in (("en", 3), ("fr", 50)):
+        lines = ENGLISH[:first] + [""] * blanks + ENGLISH[first + blanks :]
+        (tmp_path / f"{lang}.txt").write_text("\n".join(lines))
+    paths = [ld.embed_corpus(model, tmp_path, tmp_path / "out", [x])[x] for x in ("en", "fr")]
+    assert cli("svcca", *map(str, paths), "--layer=2")["mean"] == pytest.approx(1, abs=1e-4)
+    if blanks == 1:
+        np.testing.assert_array_equal(*map(np.load, paths))
+
+
+def test_a_decoder_without_bos_leaves_its_attention_sink_out(tiny, tiny_folder, tmp_path):
+    path = shutil.copytree(tiny_folder, tmp_path / "model") / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"post_processor": None}))
+    model = ld.load_model(path.parent, dtype="float32", mesh=1)
+    states = ld.hidden_states(model, ENGLISH[0])
+    stored = ld.embed_corpus(model, "sample", tmp_path, ["en"], sentences=1)["en"]
+    for found in (ld.embed(model, ENGLISH[:1]), np.load(stored)):
+        np.testing.assert_allclose(found[:, 0], states[:, 1:].mean(1), atol=1e-4)
+    pooled = ld.embed(model, ENGLISH[:1], pooling=ld.Pooling(skip_first_token=False))
+    np.testing.assert_allclose(pooled[:, 0], states.mean(1), atol=1e-4)

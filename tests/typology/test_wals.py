@@ -10,6 +10,7 @@ from langdims_jax.data.corpus import corpus_languages
 from langdims_jax.typology.batched import pairs_of
 from langdims_jax.typology.design import make_design, match_languages
 from tests.helpers import SHARED, needs_shared
+from tests.studies import write_table
 
 LANGS = ["eng", "fra", "German", "hi", "tur", "jpn", "nob", "kea"]
 
@@ -104,3 +105,25 @@ def test_the_real_tables_give_the_reference_design(monkeypatch):
     groups = [feature.values.values() for feature in made.features]
     assert (len(made.languages), len(groups)) == (69, 75)
     assert (sum(map(len, groups)), sum(len(pairs_of(each)) for each in groups)) == (238, 294)
+
+
+def test_grambanks_tables_are_matched_by_name_and_give_families(tmp_path):
+    rows = [
+        ("stan1290", "French", "Indo-European"),
+        ("mode1248", "Modern Greek", "Indo-European"),
+        ("mand1415", "Mandarin Chinese", "Sino-Tibetan"),
+        ("stan1318", "Standard Arabic", "Afro-Asiatic"),
+        ("sout1528", "Serbian-Croatian-Bosnian", "Indo-European"),
+        ("basq1248", "Basque", ""),
+    ]
+    header = "ID", "Glottocode", "Name", "Family_name", "ISO639P3code"
+    write_table(tmp_path / "languages.csv", [header, *((x[0], *x, "") for x in rows)])
+    write_table(tmp_path / "parameters.csv", [("ID", "Name"), ("GB020", "Articles")])
+    values = [(row[0], "GB020", n % 2) for n, row in enumerate(rows)]
+    write_table(tmp_path / "values.csv", [("Language_ID", "Parameter_ID", "Value"), *values])
+    wals, analysis = ld.read_wals(tmp_path), ld.Analysis(within_families=True)
+    found = [wals.match(lang) for lang in ("fra", "ell", "zho_simpl", "ara", "hrv", "eus")]
+    assert [(x.id, x.family) for x in found] == [(x[0], x[2] or x[1]) for x in rows]
+    apart, _ = match_languages(wals, ["fra", "zho", "ara", "eus"], {})
+    with pytest.raises(ld.InputError, match="No family has two"):
+        make_design(wals, apart, [], analysis)

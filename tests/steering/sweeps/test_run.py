@@ -16,7 +16,9 @@ import pytest
 import langdims_jax as ld
 from langdims_jax.steering import evidence, trials
 from langdims_jax.steering.recipe import METHODS
+from langdims_jax.steering.sentences import Sentences
 from langdims_jax.steering.sweeps.analyses import Rankings, points
+from langdims_jax.steering.sweeps.plan import Plan
 from langdims_jax.steering.sweeps.results import OVERALL, results, table
 from tests.helpers import ENGLISH, FRENCH
 
@@ -260,3 +262,22 @@ def test_a_version_1_sweep_opens(tmp_path):
     (tmp_path / "sweep.json").write_text(json.dumps(record | {"version": 99}))
     with pytest.raises(ld.InputError, match="newer langdims"):
         ld.SweepFolder(tmp_path)
+
+
+def test_the_report_says_when_the_corpus_is_the_test_set(run, tmp_path):
+    grid = dataclasses.replace(GRID, layers=[2], alphas=[1], methods=["diffmean"])
+    corpus = {lang: lines[90:95] for lang, lines in LINES.items()}
+    assert "The corpus is the test set" in ld.write_report(run(grid, corpus=corpus)).read_text()
+    shutil.rmtree(tmp_path / "out")
+    page = ld.write_report(run(grid)).read_text()
+    assert "The corpus is the test set" not in page and "identified by lid.176.ftz" in page
+
+
+def test_a_corpus_is_shuffled_once_however_many_cells_draw_from_it(tiny, tmp_path, monkeypatch):
+    sizes, shuffle = [], Sentences._shuffle
+    monkeypatch.setattr(
+        Sentences, "_shuffle", lambda _, n, seed: sizes.append(n) or shuffle(n, seed)
+    )
+    task = ld.Task("sample", test_sentences=2)
+    plan = Plan(tiny, LINES, "fr,de", task, ld.Grid(), ld.Recipe(), DECODING, tmp_path, None)
+    assert len(plan.candidates.contests) > 20 and sizes == [98]
