@@ -32,8 +32,8 @@ benchmark() {
 }
 
 XLA_FLAGS='' XLA_PYTHON_CLIENT_PREALLOCATE=false perform python3 -m pytest -q --numprocesses="$workers" \
-    --dist=load "${tests[@]}" tests/models/test_{parity,encoders}.py tests/runtime \
-    tests/steering/test_{edits,methods}.py tests/typology/test_svcca.py tests/finetune/test_t5.py
+    --dist=load "${tests[@]}" tests/models/{decoder,encoder}/test_parity.py tests/runtime \
+    tests/steering/{test_edits,methods/test_methods}.py tests/typology/test_svcca.py tests/finetune/test_t5.py
 decoder+=(--folder="$work" --repeats=2)
 benchmark generation "${decoder[@]}" "${generation[@]}" --parts=batch,cost,bandwidth
 benchmark sweep "${decoder[@]}" "${sweep[@]}" --parts=speed --sample=1

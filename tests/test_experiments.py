@@ -8,7 +8,7 @@ import pytest
 
 from langdims_jax.cli import recipe_flags, sweep
 from langdims_jax.cli.main import command_flags
-from langdims_jax.steering.candidates import Candidates
+from langdims_jax.steering.search.candidates import Candidates
 from tests.helpers import make_checkpoint
 
 ROOT = Path(__file__).parents[1]

@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import shutil
+import signal
 import time
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import run
-from langdims_jax.runtime import devices
+from langdims_jax.hardware import devices
 from langdims_jax.store.lock import locked
 from tests.scale.jobs import assert_agree
 
@@ -120,4 +121,8 @@ def test_an_interrupt_inside_a_garbage_collection_callback_stops_the_run(monkeyp
             time.sleep(0.01)
 
     monkeypatch.setattr("langdims_jax.cli.score.run", work)
-    assert run(["score"]) == 130
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        assert run(["score"]) == 130
+    finally:
+        signal.signal(signal.SIGINT, usual)

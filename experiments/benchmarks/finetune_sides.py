@@ -10,7 +10,7 @@ import numpy as np
 import workload
 from sides import jax_peak_bytes, timed, torch_peak_bytes, watch_compiling
 
-from langdims_jax.finetune.pairs import Pair, read_pairs
+from langdims_jax.finetune.data.pairs import Pair, read_pairs
 
 _BATCH, _MAX_LENGTH, _MAX_NEW_TOKENS = 16, 50, 128
 

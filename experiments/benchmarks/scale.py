@@ -19,21 +19,22 @@ import workload
 from absl import app, flags, logging
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from langdims_jax.finetune.batches import Batch
+from langdims_jax.finetune.data.batches import Batch
 from langdims_jax.finetune.optimiser import Optimiser
 from langdims_jax.finetune.training import Training
-from langdims_jax.models.attention import KeyValues, storage_type
-from langdims_jax.models.config import parse_config
-from langdims_jax.models.decoder import Decoder
-from langdims_jax.models.t5 import Grid
-from langdims_jax.models.t5_config import parse_t5_config
-from langdims_jax.models.t5_weights import Blueprint
+from langdims_jax.hardware.devices import make_mesh
+from langdims_jax.hardware.mesh_shape import MeshShape, parse_mesh
+from langdims_jax.models.attention import KeyValues
+from langdims_jax.models.decoder.config import parse_config
+from langdims_jax.models.decoder.network import Decoder
+from langdims_jax.models.t5.config import parse_t5_config
+from langdims_jax.models.t5.network import TokenGrid
+from langdims_jax.models.t5.weights import Blueprint
 from langdims_jax.runtime.decoding import PAPER_DECODING
-from langdims_jax.runtime.devices import make_mesh
-from langdims_jax.runtime.mesh_shape import MeshShape, parse_mesh
-from langdims_jax.runtime.programs import Draw, Programs
+from langdims_jax.runtime.model_runner import Draw, ModelRunner
+from langdims_jax.runtime.paged_attention import storage_type
 from langdims_jax.runtime.sampling import Sampler
-from langdims_jax.runtime.steps import Track, pack
+from langdims_jax.runtime.steps import TokenSequence, pack
 from langdims_jax.steering.edits import build_edit
 
 FLAGS = flags.FLAGS
@@ -76,29 +77,29 @@ def generation(name: str, shape: MeshShape) -> dict[str, int]:
     whole, config = make_mesh(shape), parse_config(workload.llama_config(name))
     mesh = Mesh(whole.devices[:1], whole.axis_names)
     decoder = jax.tree.map(lambda x: x.abstract(_BFLOAT16, mesh), Decoder(config, True, mesh.size))
-    programs, (edit, _) = Programs(decoder, mesh, _BFLOAT16), build_edit(config, [])
-    slots, rows, plan = FLAGS.rows * _ROW_TOKENS, FLAGS.rows, programs.plan
+    runner, (edit, _) = ModelRunner(decoder, mesh, _BFLOAT16), build_edit(config, [])
+    slots, rows, sizes = FLAGS.rows * _ROW_TOKENS, FLAGS.rows, runner.sizes
     stored = jax.ShapeDtypeStruct(
         (slots, config.stored_heads(mesh.size), config.head_dim),
         storage_type(_BFLOAT16),
         sharding=NamedSharding(mesh, PartitionSpec(None, "model")),
     )
-    ends, tokens = programs._vocabulary, np.zeros(slots, np.int32)
+    ends, tokens = runner._ends, np.zeros(slots, np.int32)
 
     def step_of(count: int, size: int, tile: int) -> list[dict[str, int]]:
-        track = Track(*np.ones((3, _ROW_TOKENS), np.int32), _ROW_TOKENS - count)
-        step = pack([(track, count)], size, tile, plan, programs.key_bytes)
-        (hidden, angles, _), embedding = compiled(programs._embed, ends, tokens, step, edit)
-        pools = [KeyValues(stored, stored)] * programs.span
-        stage = programs._stages[0], pools, hidden, angles, step, edit, np.int32(0), ()
-        facts = [embedding, compiled(programs._stage, *stage)[1]]
+        sequence = TokenSequence(*np.ones((3, _ROW_TOKENS), np.int32), _ROW_TOKENS - count)
+        step = pack([(sequence, count)], size, tile, sizes, runner.key_bytes)
+        (hidden, angles, _), embedding = compiled(runner._embed, ends, tokens, step, edit)
+        layers = [KeyValues(stored, stored)] * runner.span
+        stage = runner._stages[0], layers, hidden, angles, step, edit, np.int32(0), ()
+        facts = [embedding, compiled(runner._stage, *stage)[1]]
         if tile == 1:
             draw = Draw(np.zeros(rows, np.int32), np.zeros((rows, 2), np.uint32))
             sampling = ends, tokens, step, hidden, Sampler.of(PAPER_DECODING), draw
-            facts.append(compiled(programs._sample, *sampling)[1])
+            facts.append(compiled(runner._sample, *sampling)[1])
         return facts
 
-    prefill, decode = step_of(128, plan.prefill_sizes[-1], plan.tile), step_of(1, rows, 1)
+    prefill, decode = step_of(128, sizes.prefill[-1], sizes.tile), step_of(1, rows, 1)
     return {
         "weights": shard_bytes(decoder),
         "cache": 2 * config.layers * shard_bytes(stored),
@@ -115,7 +116,7 @@ def training(shape: MeshShape) -> dict[str, int]:
     optimiser = Optimiser(blueprint, Training(batch_size=FLAGS.rows), 1000, _BFLOAT16, mesh, used)
     cells = np.zeros((1, mesh.size, -(-FLAGS.rows // mesh.size), 50), np.int32)
     flat = cells.reshape(1, mesh.size, -1)
-    grid, state = Grid(flat, flat, cells, cells), optimiser.abstract_state
+    grid, state = TokenGrid(flat, flat, cells, cells), optimiser.abstract_state
     batch = optimiser.put(Batch(grid, grid, flat, flat.astype(np.float32)))
     _, facts = compiled(optimiser.step, state, batch, 0)
     return {"weights": shard_bytes(state.weights), "moments": shard_bytes(state.moments), **facts}

@@ -68,14 +68,14 @@ def langdims(
         return sorted(job.run())
 
     done, seconds = timed(generate, repeats)
-    pool = model.programs.borrow_pool(0, 0)
+    cache = model.runner.borrow_cache(0, 0)
     return {
         "seconds": seconds,
         "compile_seconds": sum(compiling),
         "outputs": [each.text for each in done],
         "tokens": sum(len(each.tokens) for each in done),
         "weight_bytes": sum(array.nbytes for array in jax.tree.leaves(model.decoder)),
-        "cache_bytes": sum(array.nbytes for array in jax.tree.leaves(pool.stages)),
+        "cache_bytes": sum(array.nbytes for array in jax.tree.leaves(cache.layers)),
         "device_peak_bytes": jax_peak_bytes(),
     }
 
@@ -195,8 +195,8 @@ def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
     import dataclasses
 
     import langdims_jax as ld
-    from langdims_jax.runtime.engine import complete
-    from langdims_jax.steering.generation import settings_for, steered_requests
+    from langdims_jax.runtime.generate.scheduler import complete
+    from langdims_jax.steering.generation import specs_for, steered_requests
 
     name, prompts, lengths, _ = workload.load(folder, count)
     model, control = (
@@ -204,7 +204,7 @@ def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
         ld.load_control(folder / "control.safetensors"),
     )
     model.checkpoint.end_tokens = frozenset()  # so that all make the same number of tokens
-    same = settings_for(model, count, control, "fr", False)
+    same = specs_for(model, count, control, "fr", False)
     different = [
         each._replace(language=dataclasses.replace(each.language, values=each.language.values + n))
         for n, each in enumerate(same)
@@ -226,13 +226,13 @@ def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
 def decoding(folder: Path, dtype: str) -> dict:
     """Seconds of a decode step, and the bytes that it must read: weights, keys and values."""
     import langdims_jax as ld
-    from langdims_jax.runtime.engine import Request, complete
+    from langdims_jax.runtime.generate.scheduler import Request, complete
 
     model, steps = ld.load_model(workload.load(folder, 1).model, dtype=dtype), []
     config, short, long = model.config, 16, 112
     model.checkpoint.end_tokens = frozenset()
     lookup = 0 if config.tied_embeddings else config.vocab_size * config.width
-    cached = 2 * config.layers * model.programs.key_bytes * (short + long) / 2
+    cached = 2 * config.layers * model.runner.key_bytes * (short + long) / 2
 
     def seconds(rows: int, tokens: int) -> float:
         requests = [Request([row], tokens) for row in range(rows)]

@@ -4,20 +4,20 @@ from absl import flags
 
 from langdims_jax.cli import options
 from langdims_jax.errors import require_range
+from langdims_jax.hardware.mesh_shape import parse_mesh
 from langdims_jax.runtime.decoding import Decoding
-from langdims_jax.runtime.mesh_shape import parse_mesh
 
 
 def run(values: flags.FlagValues, command: str) -> options.Result:
     options.require(values, "model")
-    mesh, is_elsewhere = parse_mesh(values.mesh, values.devices), values.device_gb is not None
+    mesh, is_elsewhere = parse_mesh(values.mesh), values.device_gb is not None
     if is_elsewhere:
         require_range("device_gb", values.device_gb, 0.001)
 
     from langdims_jax.runtime import forecast
-    from langdims_jax.runtime.encoder_model import open_any_model
     from langdims_jax.runtime.model import LanguageModel
-    from langdims_jax.runtime.t5_model import TranslationModel
+    from langdims_jax.runtime.states.encoder_model import open_any_model
+    from langdims_jax.runtime.translate.model import TranslationModel
 
     machine, dtype = forecast.Machine.here(), values.dtype
     if is_elsewhere:

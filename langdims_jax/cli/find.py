@@ -3,7 +3,8 @@
 from absl import flags
 
 from langdims_jax.cli import options, recipe_flags
-from langdims_jax.steering.recipe import AUTO, METHODS, SETTINGS, TASKS, Recipe
+from langdims_jax.steering.methods import get_method, method_names
+from langdims_jax.steering.recipe import AUTO, SETTINGS, TASKS, Recipe
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -15,7 +16,7 @@ def define_flags(values: flags.FlagValues) -> None:
         flags.DEFINE_enum,
         "method",
         Recipe.method,
-        [AUTO, *METHODS],
+        [AUTO, *method_names()],
         "auto chooses on held-out text.",
     )
     define(
@@ -40,12 +41,12 @@ def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model", "corpus", "langs", "out")
     recipe, out = recipe_flags.recipe_from(values), options.as_path(values.out)
 
-    from langdims_jax.steering.find import Search
-    from langdims_jax.steering.sentences import language_codes, open_for_search
+    from langdims_jax.steering.search.corpora import language_codes, open_for_search
+    from langdims_jax.steering.search.find import ControlSearch
 
     langs = language_codes(values.langs)
     corpus = open_for_search(values.corpus, langs, recipe, values.split)
-    control = Search(options.open_model(values), corpus, langs, recipe).run_to_file(out)
+    control = ControlSearch(options.open_model(values), corpus, langs, recipe).run_to_file(out)
     method = control.record["settings"]["method"]
     languages = {
         code: {
@@ -74,7 +75,7 @@ def run(values: flags.FlagValues) -> options.Result:
 def render(result: options.Result) -> str:
     lines = []
     for code, found in result["languages"].items():
-        unit = "neurons" if METHODS[found["method"]].on_neurons else "dimensions"
+        unit = "neurons" if get_method(found["method"]).on_neurons else "dimensions"
         layers = ", ".join(map(str, found["layers"]))
         place = f" at layer{'s' * (',' in layers)} {layers}" * (0 < len(found["layers"]) <= 8)
         line = f"{code}: {found['method']}, {found['k']} {unit}{place}, alpha {found['alpha']:g}"

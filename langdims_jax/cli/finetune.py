@@ -67,7 +67,7 @@ def run(values: flags.FlagValues) -> options.Result:
 
     from langdims_jax.finetune.run import finetune_model
     from langdims_jax.report.finetune import read_metrics, write_finetune_report
-    from langdims_jax.runtime.t5_model import TranslationModel
+    from langdims_jax.runtime.translate.model import TranslationModel
 
     logging.set_verbosity(logging.FATAL)  # each of Orbax's threads would log a fault that it raises
     for other in values.compare or ():
@@ -78,7 +78,6 @@ def run(values: flags.FlagValues) -> options.Result:
         out,
         training,
         warmup_out=values.warmup_out,
-        devices=values.devices,
         mesh=values.mesh,
         checkpoint_seconds=values.checkpoint_seconds,
         about={"flags": options.given_flags(values)},

@@ -11,13 +11,13 @@ from absl import flags
 
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
-from langdims_jax.runtime.pooling import Pooling
+from langdims_jax.runtime.states.pooling import Pooling
 from langdims_jax.steering.recipe import POSITIONS
 from langdims_jax.store import buckets
 
 if TYPE_CHECKING:
-    from langdims_jax.runtime.encoder_model import AnyModel
     from langdims_jax.runtime.model import LanguageModel
+    from langdims_jax.runtime.states.encoder_model import AnyModel
 
 Result = dict[str, Any]
 _LONGEST_RANGE = 10_000
@@ -40,7 +40,6 @@ def define_model_flags(values: flags.FlagValues, default: str | None = None) -> 
     define(
         text, "mesh", None, "4x2 is four copies, each on two devices; 8 is a count. Default: all."
     )
-    define(integer, "devices", None, "Short for --mesh=1xN.")
     define(flags.DEFINE_bool, "dry_run", False, "Only show the mesh, batch size and memory.")
     define(flags.DEFINE_float, "device_gb", None, "A dry run is for accelerators of this size.")
     define(flags.DEFINE_bool, "distributed", False, "Join the hosts of a TPU pod or a Slurm job.")
@@ -51,7 +50,7 @@ def define_model_flags(values: flags.FlagValues, default: str | None = None) -> 
 
 
 def model_options(values: flags.FlagValues) -> dict[str, Any]:
-    return {name: values[name].value for name in ("dtype", "revision", "devices", "mesh")}
+    return {name: values[name].value for name in ("dtype", "revision", "mesh")}
 
 
 def given_flags(values: flags.FlagValues) -> dict[str, Any]:
@@ -162,7 +161,7 @@ def open_model(values: flags.FlagValues) -> LanguageModel:
 
 
 def open_any_model(values: flags.FlagValues) -> AnyModel:
-    from langdims_jax.runtime import encoder_model
+    from langdims_jax.runtime.states import encoder_model
 
     return encoder_model.open_any_model(values.model, **model_options(values))
 

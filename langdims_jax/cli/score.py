@@ -88,8 +88,8 @@ def run(values: flags.FlagValues) -> options.Result:
 
 def _read(values: flags.FlagValues) -> tuple[list[Row], list[Any] | None]:
     """The rows, and the references of each if they have files of their own."""
+    from langdims_jax.data.formats.records import read_json
     from langdims_jax.data.prompts import has_header, read_columns
-    from langdims_jax.data.records import read_json
     from langdims_jax.data.tables import is_table
     from langdims_jax.data.text import read_lines
     from langdims_jax.store.generations import is_unfinished

@@ -30,7 +30,7 @@ def entered(values: flags.FlagValues) -> Iterator[bool]:
     address = [given.get(name) for name in ("coordinator", "processes", "process")]
     is_distributed, speaks = given.get("distributed") or any(x is not None for x in address), True
     if is_distributed:
-        from langdims_jax.runtime import hosts
+        from langdims_jax.hardware import hosts
 
         hosts.connect_hosts(*address)
         if not (speaks := hosts.is_leader()):
@@ -41,7 +41,7 @@ def entered(values: flags.FlagValues) -> Iterator[bool]:
         def local_output(place: str) -> str:
             if given.get("dry_run") or not (is_distributed or buckets.is_url(place)):
                 return place
-            from langdims_jax.runtime.hosts import shared_output
+            from langdims_jax.hardware.hosts import shared_output
 
             return stack.enter_context(shared_output(place))
 

@@ -21,7 +21,7 @@ def run(values: flags.FlagValues, *files: str) -> options.Result:
     if len(layers) > 2:
         raise InputError("--layer takes one layer, or one for each file.")
 
-    from langdims_jax.runtime.devices import enable_compilation_cache
+    from langdims_jax.hardware.compilation import enable_compilation_cache
     from langdims_jax.store.files import open_array
     from langdims_jax.typology.svcca import svcca
     from langdims_jax.typology.vectors import aligned_rows

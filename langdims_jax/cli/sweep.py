@@ -7,8 +7,9 @@ from absl import flags
 from langdims_jax.cli import options, recipe_flags
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
-from langdims_jax.steering.grid import Cell, Grid
-from langdims_jax.steering.recipe import METHODS, Recipe
+from langdims_jax.steering.methods import method_names
+from langdims_jax.steering.recipe import Recipe
+from langdims_jax.steering.search.grid import Cell, Grid
 from langdims_jax.steering.sweeps.task import Task
 
 _NUMBER_AXES = {
@@ -42,7 +43,7 @@ def define_flags(values: flags.FlagValues) -> None:
     define(text, "source_field", Task.source_field, "A test table's column for {source}.")
     define(text, "reference_field", Task.reference_field, "A test table's column of right answers.")
     define(text, "lid_model", None, "A fastText model such as lid.176.bin. Default: lid.176.ftz.")
-    define(listed, "methods", None, f"Default: all of {', '.join(METHODS)}.")
+    define(listed, "methods", None, f"Default: all of {', '.join(method_names())}.")
     define(
         listed,
         "settings",
@@ -85,13 +86,13 @@ def run(values: flags.FlagValues) -> options.Result:
     from tqdm import tqdm
 
     from langdims_jax.report.steering import write_report
-    from langdims_jax.steering.sentences import language_codes, open_corpus
-    from langdims_jax.steering.sweeps.folder import TEST
+    from langdims_jax.steering.search.corpora import language_codes, open_corpus
+    from langdims_jax.steering.search.search import TEST
     from langdims_jax.steering.sweeps.results import results
     from langdims_jax.steering.sweeps.run import sweep
 
     codes = language_codes(values.langs)
-    methods = grid.methods or list(METHODS)
+    methods = grid.methods or method_names()
     corpus = open_corpus(values.corpus, codes, recipe, methods, values.split)
     folder = sweep(
         options.open_model(values),

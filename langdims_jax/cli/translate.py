@@ -25,7 +25,7 @@ def run(values: flags.FlagValues) -> options.Result:
 
     from langdims_jax.data.languages import closest_names
     from langdims_jax.finetune.translation import Translation, source_language
-    from langdims_jax.runtime.t5_model import TranslationModel
+    from langdims_jax.runtime.translate.model import TranslationModel
     from langdims_jax.store.identity import digest
 
     model = TranslationModel(values.model, **options.model_options(values))

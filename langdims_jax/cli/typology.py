@@ -60,7 +60,7 @@ def run(values: flags.FlagValues) -> options.Result:
     tsne_layers = options.numbers("tsne_layers", values.tsne_layers or "", int)
 
     from langdims_jax.report.typology import write_typology_report
-    from langdims_jax.runtime.encoder_model import open_any_model
+    from langdims_jax.runtime.states.encoder_model import open_any_model
     from langdims_jax.typology.design import feature_ids
     from langdims_jax.typology.study import study_typology
     from langdims_jax.typology.wals import read_wals

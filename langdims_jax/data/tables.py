@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from langdims_jax.data import records
-from langdims_jax.data.delimited import read_delimited
+from langdims_jax.data.formats import records
+from langdims_jax.data.formats.delimited import read_delimited
+from langdims_jax.data.formats.workbooks import read_sheets
 from langdims_jax.data.rows import Cells, Doubtful, HeaderScore, Row, find_header
 from langdims_jax.data.text import kind_of
-from langdims_jax.data.workbooks import read_sheets
 from langdims_jax.errors import InputError
 
 _RECORDS = {

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from langdims_jax.finetune.lexicon import Lexicon
-from langdims_jax.finetune.pairs import Pair
+from langdims_jax.finetune.data.lexicon import Lexicon
+from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.metrics.intervals import Bootstrap
 from langdims_jax.metrics.translation import LABELS, Scorer, translation_scores
 from langdims_jax.store.files import Fields

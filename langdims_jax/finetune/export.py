@@ -8,9 +8,9 @@ import numpy as np
 import safetensors.numpy
 from tokenizers import Tokenizer as Pipeline
 
-from langdims_jax.models.t5 import HEAD
-from langdims_jax.models.t5_weights import Arrays, Blueprint
-from langdims_jax.runtime.t5_model import barred_tokens
+from langdims_jax.models.t5.network import HEAD
+from langdims_jax.models.t5.weights import Arrays, Blueprint
+from langdims_jax.runtime.translate.model import barred_tokens
 from langdims_jax.store.files import Fields, drafting, remove_drafts, write_atomically, write_json
 
 _BEAMS = 4

@@ -16,11 +16,11 @@ from orbax.checkpoint import v1 as ocp
 from tqdm import tqdm
 
 from langdims_jax.errors import InputError
-from langdims_jax.finetune.batches import Examples
+from langdims_jax.finetune.data.batches import Examples
 from langdims_jax.finetune.optimiser import Optimiser, State
 from langdims_jax.finetune.training import Training
-from langdims_jax.models.t5_weights import Arrays
-from langdims_jax.runtime import hosts
+from langdims_jax.hardware import hosts
+from langdims_jax.models.t5.weights import Arrays
 from langdims_jax.store import buckets
 
 VERSION = 2  # version 1 tokenised any corpus in advance, and kept only its tokens' embeddings

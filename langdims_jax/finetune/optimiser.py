@@ -16,13 +16,14 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from langdims_jax.finetune.batches import Batch
+from langdims_jax.finetune.data.batches import Batch
 from langdims_jax.finetune.training import Training
+from langdims_jax.hardware.compilation import enable_compilation_cache
+from langdims_jax.hardware.devices import AXES, MODEL_AXIS, put, replicated
+from langdims_jax.hardware.step_sizes import step_sizes_for
 from langdims_jax.models.layers import Dropout
-from langdims_jax.models.t5 import EMBEDDING, HEAD
-from langdims_jax.models.t5_weights import Arrays, Blueprint
-from langdims_jax.models.weights import MODEL_AXIS
-from langdims_jax.runtime.devices import AXES, enable_compilation_cache, plan_for, put, replicated
+from langdims_jax.models.t5.network import EMBEDDING, HEAD
+from langdims_jax.models.t5.weights import Arrays, Blueprint
 
 Scalar = Float[Array, ""]
 
@@ -66,7 +67,7 @@ class Optimiser:
         self.shape = training.accumulate, mesh.size
         self._mesh, self._everywhere = mesh, replicated(mesh)
         self._by_device = NamedSharding(mesh, PartitionSpec(None, AXES))
-        options = dict(plan_for(dtype).compiler_options or {})
+        options = dict(step_sizes_for(dtype).compiler_options or {})
         if jax.default_backend() == "gpu":  # so that a resumed run gives the same bits
             options["xla_gpu_exclude_nondeterministic_ops"] = True
         jit = functools.partial(jax.jit, compiler_options=options or None)
@@ -135,7 +136,7 @@ class Optimiser:
             source, target = (
                 x._replace(tokens=row_of[x.tokens]) for x in (hand.source, hand.target)
             )
-            logits = model(source, target, Dropout(self._rate, key))
+            logits = model.packed(source, target, Dropout(self._rate, key))
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, hand.labels)
             return jnp.sum(losses * hand.shares)
 

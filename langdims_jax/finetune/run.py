@@ -11,17 +11,17 @@ import numpy as np
 
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import evaluation
-from langdims_jax.finetune.data import SPLIT_BY, Data
-from langdims_jax.finetune.lexicon import commonest_words
+from langdims_jax.finetune.data.lexicon import commonest_words
+from langdims_jax.finetune.data.pairs import Pair
+from langdims_jax.finetune.data.reading import SPLIT_BY, Data
+from langdims_jax.finetune.data.vocabulary import Vocabulary
 from langdims_jax.finetune.loop import remove_checkpoints
-from langdims_jax.finetune.pairs import Pair
 from langdims_jax.finetune.stage import Stage, run_stage
 from langdims_jax.finetune.training import CHECKPOINT_SECONDS, Materials, Training
 from langdims_jax.finetune.translation import PREPARATION, Preparation, Translation
-from langdims_jax.finetune.vocabulary import Vocabulary
-from langdims_jax.runtime.devices import make_mesh
-from langdims_jax.runtime.mesh_shape import parse_mesh, training_shape
-from langdims_jax.runtime.t5_model import TranslationModel
+from langdims_jax.hardware.devices import make_mesh
+from langdims_jax.hardware.mesh_shape import parse_mesh, training_shape
+from langdims_jax.runtime.translate.model import TranslationModel
 from langdims_jax.store.buckets import CHECKPOINTS
 from langdims_jax.store.files import Fields, has_content, write_csv, write_json
 from langdims_jax.store.generations import read_generations, write_generations
@@ -43,7 +43,6 @@ def finetune_model(
     training: Training | None = None,
     *,
     warmup_out: str | os.PathLike[str] | None = None,
-    devices: int | None = None,
     mesh: str | int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     about: Fields | None = None,
@@ -55,14 +54,13 @@ def finetune_model(
         warmup_out: where the first stage is kept, so that several runs can share it.
         mesh: all its devices share each batch, and "2x4" splits weights and moments four ways. By
             default they are split over all devices.
-        devices: short for mesh="1xN".
         about: anything more to record with the run.
     """
     training, folder = training or Training(), Path(out).expanduser()
     first = Path(warmup_out).expanduser() if warmup_out else folder / "stages" / "warmup"
     if first.resolve() == folder.resolve():
         raise InputError("warmup_out must be another folder than out.")
-    grid = make_mesh(training_shape(parse_mesh(mesh, devices), jax.device_count()))
+    grid = make_mesh(training_shape(parse_mesh(mesh), jax.device_count()))
     results = [folder / name for name in _RESULTS]
     stored = peek(record_path(folder / METRICS)) if any(map(has_content, results)) else {}
     is_former = SPLIT_BY not in stored.get("settings", {SPLIT_BY: None})

@@ -13,18 +13,18 @@ from jax.sharding import Mesh
 
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import export, loop
-from langdims_jax.finetune.batches import Examples
+from langdims_jax.finetune.data.batches import Examples
+from langdims_jax.finetune.data.pairs import Pair
+from langdims_jax.finetune.data.vocabulary import Vocabulary
 from langdims_jax.finetune.optimiser import Optimiser
-from langdims_jax.finetune.pairs import Pair
 from langdims_jax.finetune.training import CHECKPOINT_SECONDS, Training
-from langdims_jax.finetune.vocabulary import Vocabulary
-from langdims_jax.models.t5 import EMBEDDING, HEAD
-from langdims_jax.models.t5_weights import Arrays, Blueprint
-from langdims_jax.models.tensors import Tensors
-from langdims_jax.models.weights import MODEL_AXIS, count_parameters, fill
-from langdims_jax.runtime import hosts
-from langdims_jax.runtime.devices import free_bytes
-from langdims_jax.runtime.t5_model import TranslationModel
+from langdims_jax.hardware import hosts
+from langdims_jax.hardware.devices import MODEL_AXIS, free_bytes
+from langdims_jax.models.loading.tensors import Tensors
+from langdims_jax.models.loading.weights import count_parameters, fill
+from langdims_jax.models.t5.network import EMBEDDING, HEAD
+from langdims_jax.models.t5.weights import Arrays, Blueprint
+from langdims_jax.runtime.translate.model import TranslationModel
 from langdims_jax.store.buckets import CHECKPOINTS
 from langdims_jax.store.files import Fields, publish_folder, write_json
 from langdims_jax.store.identity import digest

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.finetune.lexicon import Lexicon
-from langdims_jax.finetune.pairs import tidy
-from langdims_jax.models.tokenizer import shorten
-from langdims_jax.runtime import hosts
-from langdims_jax.runtime.beams import Search
+from langdims_jax.finetune.data.lexicon import Lexicon
+from langdims_jax.finetune.data.pairs import tidy
+from langdims_jax.hardware import hosts
+from langdims_jax.models.loading.tokenizer import shorten
 from langdims_jax.runtime.replicas import deal, spread
-from langdims_jax.runtime.t5_engine import search_all
-from langdims_jax.runtime.t5_model import TranslationModel
+from langdims_jax.runtime.translate.beams import BeamSearch
+from langdims_jax.runtime.translate.model import TranslationModel
+from langdims_jax.runtime.translate.scheduler import search_all
 from langdims_jax.store.files import Fields
 from langdims_jax.store.generations import LENGTH, STOP, Output
 from langdims_jax.store.identity import digest
@@ -68,8 +68,8 @@ class Translation:
         read = model.checkpoint.read_json
         stored = read("generation_config.json")
         given = stored | {key: value for key, value in search.items() if value is not None}
-        names = (field.name for field in dataclasses.fields(Search))
-        self._model, self._search = model, Search(**{x: given[x] for x in names if x in given})
+        names = (field.name for field in dataclasses.fields(BeamSearch))
+        self._model, self._search = model, BeamSearch(**{x: given[x] for x in names if x in given})
         prefix = task_prefix(model) if prefix is None else prefix
         if (preparation := read(PREPARATION)).get("version", 1) != Preparation.version:
             raise InputError(f"{model.checkpoint.name} is of a newer format; upgrade langdims.")

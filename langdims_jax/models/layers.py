@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from langdims_jax.models.config import Rope
-from langdims_jax.models.weights import Weight
+from langdims_jax.models.decoder.config import Rope
+from langdims_jax.models.loading.weights import Weight
 
 
 def parameter(shapes: Mapping[str, tuple[int, ...]], sharded_axis: int | None = None) -> nnx.Param:

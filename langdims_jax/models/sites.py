@@ -10,7 +10,7 @@ from typing import Protocol
 
 from jaxtyping import Array, Float, Int
 
-from langdims_jax.models.config import DecoderConfig
+from langdims_jax.models.decoder.config import DecoderConfig
 
 Hidden = Float[Array, "tokens width"]
 Units = Float[Array, "tokens _units"]
@@ -43,12 +43,12 @@ Tap = Callable[[Site, Units], Units]
 """Called at each site of one block. What it returns flows on."""
 
 UNEDITED = 0
-"""The setting of a token that no edit touches."""
+"""The edit id of a token that no edit touches."""
 
 
 class Intervention(Protocol):
-    """A pytree that changes states. Each token names one of its settings."""
+    """A pytree that changes states. Each token names one of its edits."""
 
     def __call__(
-        self, site: Site, layer: Int[Array, ""], x: Units, settings: Int[Array, " tokens"]
+        self, site: Site, layer: Int[Array, ""], x: Units, edit_ids: Int[Array, " tokens"]
     ) -> Units: ...

@@ -14,9 +14,10 @@ from langdims_jax.report import steering_figures as figures
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import write_page
 from langdims_jax.report.steering_figures import describe, method_label
-from langdims_jax.steering.grid import Cell
+from langdims_jax.steering.search.grid import Cell
+from langdims_jax.steering.search.search import TEST, VALIDATION
 from langdims_jax.steering.sweeps.analyses import points
-from langdims_jax.steering.sweeps.folder import REPORT, TEST, VALIDATION, SweepFolder
+from langdims_jax.steering.sweeps.folder import REPORT, SweepFolder
 from langdims_jax.steering.sweeps.results import OVERALL, TableRow, table
 from langdims_jax.steering.templates import template_text
 
@@ -39,7 +40,7 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
     folder = sweep if isinstance(sweep, SweepFolder) else SweepFolder(sweep)
     record, settings = folder.record, folder.record["settings"]
     # Differences from one setting of several would invite picking it on the test set.
-    papers = list(itertools.islice(table(folder, "paper"), 3))
+    papers = list(itertools.islice(table(folder, with_setting=True), 3))
     is_single = folder.selects or len({row.key.setting for row in papers}) == len(papers)
     baseline = papers[0] if papers and is_single and OVERALL in papers[0].scores else None
     rows = [_row(folder, row, baseline) for row in table(folder)]
@@ -60,7 +61,7 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
         measures_on_test=any(run.get("measures_on_test") for run in record["runs"]),
         identifiers=record.get("identifiers", {}),
         prompt=template_text(settings["template"], settings["source_lang"]),
-        named_prompt=any(cell.method == "named" for row in rows for cell in row.cells)
+        named_prompt=any(cell.kind.names_language for row in rows for cell in row.cells)
         and template_text(settings["named_template"], settings["source_lang"]),
         languages={code: language_name(code) for code in codes},
         sizes=record["test_sizes"],

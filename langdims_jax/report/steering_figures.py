@@ -13,18 +13,19 @@ from langdims_jax.metrics.scores import HEADLINE
 from langdims_jax.report.figures import heat_map
 from langdims_jax.report.lens import draw_lens
 from langdims_jax.report.page import Picture
-from langdims_jax.steering.grid import Cell
 from langdims_jax.steering.lens import Lens
-from langdims_jax.steering.recipe import METHODS, SETTINGS
+from langdims_jax.steering.recipe import SETTINGS
+from langdims_jax.steering.search.grid import Cell
+from langdims_jax.steering.search.search import TEST, VALIDATION
 from langdims_jax.steering.sweeps.analyses import Point, Rankings
-from langdims_jax.steering.sweeps.folder import TEST, VALIDATION, SweepFolder
+from langdims_jax.steering.sweeps.folder import SweepFolder
 
 _AXES = {"k": "K", "anchor": "anchor", "sentences": "sentences", "alpha": "alpha"}
 _MOST_MAPS, _MOST_LINES = 4, 8  # for one method; results.csv has the rest
 
 
 def method_label(cell: Cell) -> str:
-    return METHODS[cell.method].label + (f", {cell.setting}" if cell.setting else "")
+    return cell.kind.label + (f", {cell.setting}" if cell.setting else "")
 
 
 def describe(cell: Cell, alphas: Sequence[float] = ()) -> str:
@@ -45,7 +46,7 @@ def maps(folder: SweepFolder, found: Mapping[str, Sequence[Point]]) -> Iterator[
             if len(group) > 1:
                 key = group[0].key._replace(layer=None)
                 caption = f"{method_label(key)} ({describe(key)}). {_basis(group, split)}"
-                if any(point.alpha_rank[0] for point in group) and key.method != "diffmean":
+                if any(point.alpha_rank[0] for point in group) and key.kind.likeliest_alpha:
                     caption += " Alpha follows each layer's scale, so a row gives its range."
                 yield Picture.of(caption, _draw_map(group))
 
@@ -92,7 +93,7 @@ def curves(folder: SweepFolder, found: Mapping[str, Sequence[Point]]) -> Iterato
 def _position(point: Point, axis: str) -> float | None:
     if axis != "alpha":
         return getattr(point.key, axis)
-    is_alone = METHODS[point.key.method].axes == ("alpha",)
+    is_alone = point.key.kind.axes == ("alpha",)
     return float(np.mean(point.alphas)) if is_alone and point.alphas else None
 
 

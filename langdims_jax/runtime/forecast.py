@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import jax
 
-from langdims_jax.models.config import DecoderConfig
-from langdims_jax.models.t5_config import T5Config
-from langdims_jax.runtime import devices as hardware
-from langdims_jax.runtime.embedding import BATCH
-from langdims_jax.runtime.mesh_shape import MeshShape, training_shape
+from langdims_jax.hardware import devices as hardware
+from langdims_jax.hardware.mesh_shape import MeshShape, training_shape
+from langdims_jax.hardware.step_sizes import step_sizes_for
+from langdims_jax.models.decoder.config import DecoderConfig
+from langdims_jax.models.t5.config import T5Config
 from langdims_jax.runtime.model import Model
+from langdims_jax.runtime.states.embedding import BATCH
 
 PROMPT_TOKENS = 64  # a sentence in a template
 
@@ -35,7 +36,7 @@ def of_decoding(
     model: Model, mesh: MeshShape | int | None, machine: Machine, new_tokens: int, rows: int | None
 ) -> Forecast:
     config, shape = model.config, model.shape_for(mesh, machine.devices, machine.device_bytes)
-    plan, weights = hardware.plan_for(model.dtype, machine.backend), _weights(model, shape)
+    plan, weights = step_sizes_for(model.dtype, machine.backend), _weights(model, shape)
     if isinstance(config, DecoderConfig):
         units = config.layers * config.stored_heads(shape.model) * config.head_dim
     else:
@@ -43,7 +44,7 @@ def of_decoding(
         units = config.decoder_layers * config.heads * config.head_dim
     row = 2 * units * model.dtype.itemsize // shape.model * (PROMPT_TOKENS + new_tokens)
     room = hardware.cache_share(machine.backend) * (machine.device_bytes - weights)
-    rows = max(1, min(rows or plan.decode_sizes[-1], int(room // row)))
+    rows = max(1, min(rows or plan.decode[-1], int(room // row)))
     working = 3 * 4 * rows * config.vocab_size + 2 * plan.gather_bytes // shape.model
     return Forecast(
         shape, rows, "rows", {"weights": weights, "cache": rows * row, "working": working}
@@ -52,8 +53,8 @@ def of_decoding(
 
 def of_embedding(model: Model, mesh: MeshShape | int | None, machine: Machine) -> Forecast:
     config, shape = model.config, model.shape_for(mesh, machine.devices, machine.device_bytes)
-    plan = hardware.plan_for(model.dtype, machine.backend)
-    tokens = (plan.prefill_sizes if isinstance(config, DecoderConfig) else plan.encoder_sizes)[-1]
+    plan = step_sizes_for(model.dtype, machine.backend)
+    tokens = (plan.prefill if isinstance(config, DecoderConfig) else plan.encoder)[-1]
     states = 4 * (config.layers + 1) * config.width
     working = 2 * tokens * states + 3 * 4 * tokens * config.mlp_width // shape.model
     parts = {"weights": _weights(model, shape), "means": 4 * BATCH * states, "working": working}

@@ -13,17 +13,18 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from langdims_jax.errors import InputError
-from langdims_jax.models.checkpoint import Checkpoint
-from langdims_jax.models.config import DecoderConfig, decoder_tensor_name, parse_config
-from langdims_jax.models.decoder import HEAD, Decoder
-from langdims_jax.models.encoder_config import EncoderConfig
-from langdims_jax.models.t5_config import T5Config
-from langdims_jax.models.tokenizer import Tokenizer
-from langdims_jax.models.weights import count_parameters, fill
-from langdims_jax.runtime import devices as hardware
-from langdims_jax.runtime import hosts
-from langdims_jax.runtime.mesh_shape import MeshShape, fitting_shape, parse_mesh
-from langdims_jax.runtime.programs import Programs
+from langdims_jax.hardware import devices as hardware
+from langdims_jax.hardware import hosts
+from langdims_jax.hardware.compilation import enable_compilation_cache
+from langdims_jax.hardware.mesh_shape import MeshShape, fitting_shape, parse_mesh
+from langdims_jax.models.decoder.config import DecoderConfig, decoder_tensor_name, parse_config
+from langdims_jax.models.decoder.network import HEAD, Decoder
+from langdims_jax.models.encoder.config import EncoderConfig
+from langdims_jax.models.loading.checkpoint import Checkpoint
+from langdims_jax.models.loading.tokenizer import Tokenizer
+from langdims_jax.models.loading.weights import count_parameters, fill
+from langdims_jax.models.t5.config import T5Config
+from langdims_jax.runtime.model_runner import ModelRunner
 from langdims_jax.store.files import Fields
 from langdims_jax.store.identity import Identity
 
@@ -40,10 +41,10 @@ class Model(abc.ABC):
         name: str | os.PathLike[str],
         dtype: str | None = None,
         revision: str | None = None,
-        devices: int | None = None,
+        *,
         mesh: str | int | None = None,
     ) -> None:
-        asked = parse_mesh(mesh, devices)
+        asked = parse_mesh(mesh)
         self.checkpoint = Checkpoint(name, revision)
         blueprint, self._split_sizes = self._configure(self.checkpoint.read_json("config.json"))
         self.parameters = count_parameters(blueprint)
@@ -157,9 +158,9 @@ class LanguageModel(Model):
         return fill(blueprint, tensors, self.dtype, self.mesh)
 
     @functools.cached_property
-    def programs(self) -> Programs:
-        hardware.enable_compilation_cache()
-        return Programs(self.decoder, self.mesh, self.dtype)
+    def runner(self) -> ModelRunner:
+        enable_compilation_cache()
+        return ModelRunner(self.decoder, self.mesh, self.dtype)
 
     def encode(
         self,
@@ -184,7 +185,6 @@ def load_model(
     *,
     dtype: str | None = None,
     revision: str | None = None,
-    devices: int | None = None,
     mesh: str | int | None = None,
 ) -> LanguageModel:
     """Loads a decoder by Hub id or from a folder.
@@ -195,8 +195,7 @@ def load_model(
         revision: a branch, tag or commit on the Hub.
         mesh: "4x2" is four copies, each split over two devices, and "8" is eight devices. By
             default all devices are used, for as many copies as fit.
-        devices: short for mesh="1xN".
     """
-    model = LanguageModel(name, dtype, revision, devices, mesh)
-    _ = model.programs
+    model = LanguageModel(name, dtype, revision, mesh=mesh)
+    _ = model.runner
     return model

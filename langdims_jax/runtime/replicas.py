@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from langdims_jax.runtime import hosts
+from langdims_jax.hardware import hosts
 from langdims_jax.runtime.model import Model
 
 _FEWEST_ROWS = 16  # a step on fewer is no faster, so they are not worth loading another copy

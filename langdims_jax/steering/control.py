@@ -16,7 +16,8 @@ from jaxtyping import Float, Int
 
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.errors import InputError
-from langdims_jax.models.checkpoint import Checkpoint
+from langdims_jax.models.loading.checkpoint import Checkpoint
+from langdims_jax.models.sites import Site
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.recipe import POSITIONS, SITES, require_choice
 from langdims_jax.store.files import write_atomically
@@ -56,6 +57,9 @@ class LanguageControl:
         if np.shape(self.values) != np.shape(self.indices) or np.min(self.indices, initial=0) < 0:
             raise InputError("A control needs one value for each index, and no index below 0.")
 
+    def having(self, **fields: Any) -> LanguageControl:
+        return dataclasses.replace(self, **fields)
+
     @functools.cached_property
     def by_place(self) -> dict[tuple[int, int], Int[np.ndarray, " entries"]]:
         """For each (site, layer) in `places`, which of the entries belong there."""
@@ -75,6 +79,18 @@ class LanguageControl:
     def works(self) -> bool | None:
         """Whether the tuned setting steered held-out sentences; None if it was not tuned."""
         return self.tuning["works"] if self.tuning else None
+
+
+NO_EDIT = LanguageControl(np.zeros(0, np.int32), np.zeros(0, np.float32), None, 1.0)
+
+
+def adding(
+    shifts: Float[np.ndarray, "layers+1 width"], layers: np.ndarray, indices: np.ndarray
+) -> LanguageControl:
+    """The edit that adds these entries of `shifts` to the residual stream."""
+    places = np.stack([np.full_like(layers, Site.RESIDUAL), layers], axis=1, dtype=np.int32)
+    values, indices = shifts[layers, indices], indices.astype(np.int32)
+    return NO_EDIT.having(indices=indices, values=values, places=places, operation="add")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

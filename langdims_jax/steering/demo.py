@@ -7,9 +7,9 @@ from langdims_jax.data.languages import language_name
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control
-from langdims_jax.steering.find import find_control
 from langdims_jax.steering.generation import generate
 from langdims_jax.steering.recipe import Recipe
+from langdims_jax.steering.search.find import find_control
 from langdims_jax.steering.templates import fill_template
 
 SOURCES = (  # none of them is in the sample

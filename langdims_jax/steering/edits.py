@@ -11,13 +11,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from langdims_jax.errors import InputError
-from langdims_jax.models.config import DecoderConfig
+from langdims_jax.hardware.step_sizes import round_up
+from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Site, Units
-from langdims_jax.runtime.devices import round_up
 from langdims_jax.steering.control import LanguageControl
 
 # Tables are padded to these sizes, so that all but huge jobs share their compiled programs.
-MAX_SETTINGS, MAX_ROWS, _STREAM_ROWS = 1024, 1024, 256
+MAX_SPECS, MAX_ROWS, _STREAM_ROWS = 1024, 1024, 256
 
 
 def overwrite(
@@ -48,7 +48,7 @@ class Steering:
     positions: str | None = None
 
 
-class Setting(NamedTuple):
+class EditSpec(NamedTuple):
     """A language's values, and where and how strongly they are applied."""
 
     language: LanguageControl
@@ -74,7 +74,7 @@ class Setting(NamedTuple):
 class Table(NamedTuple):
     """What is written at one site. Row 0 is empty."""
 
-    rows: Int[Array, "settings layers+1"]
+    rows: Int[Array, "specs layers+1"]
     masks: Bool[Array, "rows units"]
     values: Float[Array, "rows units"]
 
@@ -82,61 +82,61 @@ class Table(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Edit:
-    """Every edit of a job, in tables. A token names its setting, so a batch can mix them."""
+    """Every edit of a job, in tables. A token names its spec, so a batch can mix them."""
 
-    alphas: Float[Array, " settings"]
-    adds: Bool[Array, " settings"]
-    keeps_norm: Bool[Array, " settings"]
+    alphas: Float[Array, " specs"]
+    adds: Bool[Array, " specs"]
+    keeps_norm: Bool[Array, " specs"]
     tables: dict[Site, Table]
 
     def __call__(
-        self, site: Site, layer: Int[Array, ""], x: Units, settings: Int[Array, " tokens"]
+        self, site: Site, layer: Int[Array, ""], x: Units, edit_ids: Int[Array, " tokens"]
     ) -> Units:
         if (table := self.tables.get(site)) is None:
             return x
-        rows = table.rows[settings, layer]
-        written = self.alphas[settings, None] * table.values[rows]
-        written += jnp.where(self.adds[settings, None], x, 0)
+        rows = table.rows[edit_ids, layer]
+        written = self.alphas[edit_ids, None] * table.values[rows]
+        written += jnp.where(self.adds[edit_ids, None], x, 0)
         edited = jnp.where(table.masks[rows], written, x)
         if site != Site.RESIDUAL:
             return edited
         before, after = (jnp.linalg.norm(y, axis=-1) for y in (x, edited))
-        restored = self.keeps_norm[settings] & (rows > 0) & (after > 0)
+        restored = self.keeps_norm[edit_ids] & (rows > 0) & (after > 0)
         return edited * jnp.where(restored, before / after, 1)[:, None]
 
 
 class Entry(NamedTuple):
-    """What a request needs to know of its setting."""
+    """What a request needs to know of its spec."""
 
     number: int
-    fork: int  # the setting changes nothing inside this many blocks
+    fork: int  # the spec changes nothing inside this many blocks
 
 
 def build_edit(
-    config: DecoderConfig, settings: Sequence[Setting]
-) -> tuple[Edit, dict[Setting, Entry]]:
+    config: DecoderConfig, specs: Sequence[EditSpec]
+) -> tuple[Edit, dict[EditSpec, Entry]]:
     """Edits of the residual stream alone have one shape, and those with neurons another."""
-    parts = {setting: list(setting.parts()) for setting in dict.fromkeys(settings)}
-    count = round_up(len(parts) + 1, [MAX_SETTINGS])
+    parts = {spec: list(spec.parts()) for spec in dict.fromkeys(specs)}
+    count = round_up(len(parts) + 1, [MAX_SPECS])
     alphas, (adds, keeps_norm) = np.zeros(count, np.float32), np.zeros((2, count), bool)
     rows = np.zeros((len(Site), count, config.layers + 1), np.int32)
     contents: dict[Site, dict[tuple, tuple]] = {site: {} for site in Site}
     entries = {}
-    for number, (setting, places) in enumerate(parts.items(), UNEDITED + 1):
-        language = setting.language
-        alphas[number], adds[number] = setting.alpha, language.operation != "overwrite"
+    for number, (spec, places) in enumerate(parts.items(), UNEDITED + 1):
+        language = spec.language
+        alphas[number], adds[number] = spec.alpha, language.operation != "overwrite"
         keeps_norm[number] = language.operation == "add_keeping_norm"
         for site, layer, chosen in places:
             if layer > config.layers or language.indices[chosen].max(initial=0) >= site.size(
                 config
             ):
                 raise InputError("The control names a layer or a unit that the model lacks.")
-            # Settings that differ only in alpha, or move one pattern between layers, share a row.
+            # Specs that differ only in alpha, or move one pattern between layers, share a row.
             key = (language, None if language.places is None else layer)
             row = (len(contents[site]) + 1, language.indices[chosen], language.values[chosen])
             rows[site, number, layer] = contents[site].setdefault(key, row)[0]
         forks = (layer - (site != Site.RESIDUAL) for site, layer, _ in places)
-        entries[setting] = Entry(number, max(0, min(forks, default=0)))
+        entries[spec] = Entry(number, max(0, min(forks, default=0)))
 
     on_neurons = any(contents[site] for site in Site if site not in STREAM_SITES)
     size = round_up(int(rows.max()) + 1, [MAX_ROWS if on_neurons else _STREAM_ROWS])

@@ -52,9 +52,9 @@ def export_control(
 
 
 def _parts(control: Control, code: str) -> Iterator[tuple[Site, int, np.ndarray, np.ndarray]]:
-    setting = resolve(Steering(code), control)
-    language, alpha = setting.language, np.float32(setting.alpha)
-    for site, layer, entries in setting.parts():
+    spec = resolve(Steering(code), control)
+    language, alpha = spec.language, np.float32(spec.alpha)
+    for site, layer, entries in spec.parts():
         yield site, layer, language.indices[entries], alpha * language.values[entries].astype("f4")
 
 

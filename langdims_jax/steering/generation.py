@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from langdims_jax.data.languages import language_code
 from langdims_jax.data.text import THINK
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.models.config import DecoderConfig
+from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.sites import UNEDITED, Site
 from langdims_jax.runtime.decoding import Decoding
-from langdims_jax.runtime.engine import Completion, Request, complete
+from langdims_jax.runtime.generate.scheduler import Completion, Request, complete
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control
-from langdims_jax.steering.edits import Edit, Setting, Steering, build_edit
+from langdims_jax.steering.edits import Edit, EditSpec, Steering, build_edit
 from langdims_jax.steering.recipe import MAX_ALPHA, POSITIONS, require_choice
 from langdims_jax.steering.templates import fill_template
 from langdims_jax.store.generations import Output
@@ -40,14 +40,14 @@ class Job:
     ) -> None:
         self._model, self._decoding = model, decoding or Decoding()
         self.chat, self.think = uses_chat(control, chat) or think, think
-        settings = settings_for(model, len(prompts), control, lang, allow_other_weights)
-        prompts = [as_asked(*pair) for pair in zip(prompts, settings, strict=True)]
+        specs = specs_for(model, len(prompts), control, lang, allow_other_weights)
+        prompts = [as_asked(*pair) for pair in zip(prompts, specs, strict=True)]
         limits = [self._decoding.max_new_tokens] * len(prompts)
         encoded = model.encode(prompts, self.chat, places, think)
         # Where the template opens the reasoning, the output repeats that, so scores can skip it.
         is_open = think and model.tokenizer.as_chat("", think).rstrip().endswith(THINK)
         self._opening = THINK if is_open else ""
-        self._edit, requests = steered_requests(model.config, encoded, settings, limits)
+        self._edit, requests = steered_requests(model.config, encoded, specs, limits)
 
         self.requests: list[Request] = []
         repeats = collections.Counter[str]()
@@ -73,13 +73,13 @@ def uses_chat(control: Control | None, chat: bool | None) -> bool:
     return bool(control and control.chat) if chat is None else chat
 
 
-def settings_for(
+def specs_for(
     model: LanguageModel,
     count: int,
     control: Control | None,
     lang: Lang | Sequence[Lang],
     allow_other_weights: bool,
-) -> list[Setting | None]:
+) -> list[EditSpec | None]:
     """How each of `count` prompts is steered."""
     if control:
         control.require_fit(model, allow_other_weights)
@@ -98,8 +98,8 @@ def settings_for(
     return [resolved[steering] if steering else None for steering in steerings]
 
 
-def resolve(steering: Steering, control: Control) -> Setting:
-    """The setting, with the control's own choices where none were given."""
+def resolve(steering: Steering, control: Control) -> EditSpec:
+    """The spec, with the control's own choices where none were given."""
     language = control[steering.lang]
     if steering.layer is not None and language.layer is None:
         raise InputError("This control does not act at one layer, so its layer cannot be changed.")
@@ -110,27 +110,27 @@ def resolve(steering: Steering, control: Control) -> Setting:
         require_range("layer", layer, int(site == Site.PRE_MLP), control.model["layers"])
     require_range("alpha", alpha, 0, MAX_ALPHA)
     require_choice("positions", positions, POSITIONS)
-    return Setting(language, site, layer, alpha, positions, control.edit_first_token)
+    return EditSpec(language, site, layer, alpha, positions, control.edit_first_token)
 
 
-def as_asked(prompt: str, setting: Setting | None) -> str:
+def as_asked(prompt: str, spec: EditSpec | None) -> str:
     """A control of the `named` method steers by rewriting the prompt."""
-    template = setting and setting.language.template
+    template = spec and spec.language.template
     return fill_template(template, prompt) if template else prompt
 
 
 def steered_requests(
     config: DecoderConfig,
     prompts: Sequence[list[int]],
-    settings: Sequence[Setting | None],
+    specs: Sequence[EditSpec | None],
     limits: Sequence[int],
 ) -> tuple[Edit, list[Request]]:
-    editing = [each if each and len(each.language.indices) else None for each in settings]
-    edit, entries = build_edit(config, [setting for setting in editing if setting])
+    editing = [each if each and len(each.language.indices) else None for each in specs]
+    edit, entries = build_edit(config, [spec for spec in editing if spec])
     requests = []
-    for tokens, setting, limit in zip(prompts, editing, limits, strict=True):
-        number, fork = entries[setting] if setting else (UNEDITED, 0)
-        span = setting.span(len(tokens)) if setting else slice(0)
+    for tokens, spec, limit in zip(prompts, editing, limits, strict=True):
+        number, fork = entries[spec] if spec else (UNEDITED, 0)
+        span = spec.span(len(tokens)) if spec else slice(0)
         requests.append(Request(tokens, limit, number, span, fork=fork))
     return edit, requests
 

@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from langdims_jax.errors import require_range
+from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.sites import Site
-from langdims_jax.runtime.devices import round_up
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.reading import PADDING, read, require_finite
+from langdims_jax.runtime.packed_batch import PADDING
+from langdims_jax.runtime.states.reading import read, require_finite
 from langdims_jax.steering.control import Control
-from langdims_jax.steering.edits import Setting, Steering
-from langdims_jax.steering.generation import as_asked, settings_for, steered_requests, uses_chat
+from langdims_jax.steering.edits import EditSpec, Steering
+from langdims_jax.steering.generation import as_asked, specs_for, steered_requests, uses_chat
 
 
 class Lens(NamedTuple):
@@ -40,23 +41,23 @@ def logit_lens(
     """The top token and its probability at every layer, for all positions or the `last` few."""
     if last is not None:
         require_range("last", last, 1)
-    (setting,) = settings_for(model, 1, control, lang, allow_other_weights)
-    (tokens,) = model.encode([as_asked(prompt, setting)], uses_chat(control, chat))
-    return look_through(model, tokens, setting, last)
+    (spec,) = specs_for(model, 1, control, lang, allow_other_weights)
+    (tokens,) = model.encode([as_asked(prompt, spec)], uses_chat(control, chat))
+    return look_through(model, tokens, spec, last)
 
 
 def look_through(
-    model: LanguageModel, tokens: list[int], setting: Setting | None, last: int | None
+    model: LanguageModel, tokens: list[int], spec: EditSpec | None, last: int | None
 ) -> Lens:
-    edit, (request,) = steered_requests(model.config, [tokens], [setting], [0])
+    edit, (request,) = steered_requests(model.config, [tokens], [spec], [0])
     positions = range(len(tokens))[-(last or 0) :]
     steps = []
-    for step in read(model, [tokens], edit, request.setting, request.edited):
+    for step in read(model, [tokens], edit, request.edit_id, request.edited):
         (rows,) = np.nonzero((step.owners != PADDING) & (step.positions >= positions[0]))
         if len(rows):
             padded = np.resize(rows, round_up(len(rows), [16]))
             states = (step.states[Site.RESIDUAL, n] for n in range(model.config.layers + 1))
-            tops = [_top(model.programs.logits(hidden[padded])) for hidden in states]
+            tops = [_top(model.runner.logits(hidden[padded])) for hidden in states]
             steps.append([np.stack(part)[:, : len(rows)] for part in zip(*tops, strict=True)])
     ids, probabilities = (
         require_finite(np.concatenate(part, axis=1)).tolist() for part in zip(*steps, strict=True)

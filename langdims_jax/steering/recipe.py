@@ -1,4 +1,4 @@
-"""The methods, and the choices that go into finding a control."""
+"""The choices that go into finding a control."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,27 +6,9 @@ from typing import NamedTuple
 
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
+from langdims_jax.steering.methods import get_method, method_names, ranked_methods
 from langdims_jax.steering.templates import template_text
 
-
-class Method(NamedTuple):
-    label: str
-    axes: tuple[str, ...]  # the choices that it takes
-    on_neurons: bool = False  # rather than on the residual stream
-
-
-METHODS = {
-    "none": Method("No steering", ()),
-    "named": Method("Language named in the prompt", ()),
-    "random": Method("Random dimensions", ("layer", "alpha", "k")),
-    "kojima": Method("Kojima's neurons", ("alpha", "k"), on_neurons=True),
-    "lape": Method("LAPE neurons", ("alpha", "k"), on_neurons=True),
-    "lape_zero": Method("LAPE neurons, zeroed", ("k",), on_neurons=True),
-    "diffmean": Method("DiffMean", ("layer", "alpha")),
-    "recover": Method("ReCoVeR", ("alpha",)),
-    "paper": Method("Language dimensions", ("setting", "layer", "alpha", "k", "anchor")),
-    "distilled": Method("Distilled shifts", ("alpha", "k")),
-}
 AUTO = "auto"
 TASKS = ("translate", "chat")
 EXPORT_FORMATS = ("pytorch", "gguf")
@@ -36,7 +18,7 @@ SITES = ("residual", "pre_mlp")
 MAX_ALPHA = 1_000_000  # far past any use, and short of overflow
 _CHAT_TEMPLATES = {"template": "{source}", "named_template": "{source}\nAnswer in {language}."}
 _CHAT_DECODING = Decoding(max_new_tokens=48, repetition_penalty=1.1)
-_PAPER_CHOICES = (  # noqa: SIM905
+_NOT_IN_EVERY_METHOD = (  # noqa: SIM905
     "setting layer anchor positions site final_site barred pool_first_token edit_first_token"
 ).split()
 
@@ -51,8 +33,8 @@ class Recipe:
     """What is left as None follows from the method, the model and the corpus, or is tuned.
 
     Attributes:
-        method: one of METHODS, or "auto" for the better of "distilled" and "paper" on held-out
-            sentences. A choice that only "paper" has, such as a layer, leaves only that.
+        method: a method's name, or "auto" for the better of "distilled" and "paper" on held-out
+            sentences. Only those compete that have every choice given, such as a layer.
         setting: "parallel" compares with the source language, "monolingual" with the anchor layer.
             The default is parallel if the corpus has the source language.
         k: how many dimensions to overwrite, by default a tenth of the width; or how many neurons.
@@ -103,7 +85,7 @@ class Recipe:
     task: str = TASKS[0]
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, [AUTO, *METHODS])
+        require_choice("method", self.method, [AUTO, *method_names()])
         require_choice("task", self.task, TASKS)
         if self.task == "chat":
             object.__setattr__(self, "chat", True)
@@ -130,37 +112,25 @@ class Recipe:
         """Those that compete."""
         if self.method != AUTO:
             return [self.method]
-        if self.paper_choices and self.task == "chat":
+        usual = [name for name in ranked_methods()[::-1] if self.task in get_method(name).auto_for]
+        if not (able := [name for name in usual if not self.lacked_by(name)]):
             raise InputError(
-                f"A chat control is distilled, and that method has no {self.paper_choices[0]}. "
-                "Leave it out, or name another method."
+                f"A {self.task} control is {usual[0]}, and that method has no "
+                f"{self.lacked_by(usual[0])[0]}. Leave it out, or name another method."
             )
-        if self.paper_choices:
-            return ["paper"]
-        return ["distilled"] if self.task == "chat" else ["distilled", "paper"]
+        return able
 
-    @property
-    def paper_choices(self) -> list[str]:
-        """Those that were made, of the ones that distilling does not have."""
-        return [name for name in _PAPER_CHOICES if getattr(self, name) != getattr(Recipe, name)]
+    def lacked_by(self, method: str) -> list[str]:
+        """The choices that were made, and that it does not have."""
+        own = get_method(method).axes + get_method(method).options
+        lacked = (name for name in _NOT_IN_EVERY_METHOD if name not in own)
+        return [name for name in lacked if getattr(self, name) != getattr(Recipe, name)]
 
     @property
     def decoding(self) -> Decoding:
         """How outputs are made while a control is found."""
         return _CHAT_DECODING if self.task == "chat" else PAPER_DECODING
 
-    @property
-    def needs_tuning(self) -> bool:
-        if self.methods[1:]:
-            return True
-        axes = METHODS[self.methods[0]].axes
-        tuned = {"layer", "alpha"}.intersection(axes) or axes
-        return any(getattr(self, axis) is None for axis in tuned)
-
-    def pools_first_token(self, method: str) -> bool:
-        given = self.pool_first_token
-        return METHODS[method].on_neurons if given is None else given
-
-    def edits_first_token(self, method: str) -> bool:
-        given = self.edit_first_token
-        return METHODS[method].on_neurons if given is None else given
+    def part[Part: NamedTuple](self, kind: type[Part]) -> Part:
+        """The few choices that one stage takes."""
+        return kind._make(getattr(self, name) for name in kind._fields)

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError
@@ -51,6 +53,20 @@ def fill_template(
     if missing := [name for name in _names(text) if values.get(name) is None]:
         raise InputError(_no_column(missing[0], "there is"))
     return _FIELD.sub(lambda found: found[1] or str(values[found[2]]), text)
+
+
+class Prompter(NamedTuple):
+    """How examples become prompts."""
+
+    template: str
+    named_template: str
+    source_lang: str
+    chat: bool
+
+    def __call__(self, code: str, example: Example, named: bool) -> str:
+        text = self.named_template if named else self.template
+        own = template_fields(text, example.row)
+        return fill_template(text, example.source, code, source_lang=self.source_lang, fields=own)
 
 
 def template_fields(template: str, row: Row | None) -> dict[str, str]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.runtime.pooling import MEAN, Pooling
+from langdims_jax.runtime.states.pooling import MEAN, Pooling
 
 VARIANCE = 0.99
 PICTURED = ("81A", "138A")  # the paper's two t-SNE figures

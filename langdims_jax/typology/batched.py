@@ -20,9 +20,10 @@ from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
 from langdims_jax.errors import InputError
+from langdims_jax.hardware import devices as hardware
+from langdims_jax.hardware import hosts
+from langdims_jax.hardware.compilation import enable_compilation_cache
 from langdims_jax.models.layers import contract
-from langdims_jax.runtime import devices as hardware
-from langdims_jax.runtime import hosts
 from langdims_jax.typology import svcca
 from langdims_jax.typology.analysis import VARIANCE, require_variance
 from langdims_jax.typology.design import Group
@@ -53,7 +54,7 @@ class Stack:
         devices: int | None = None,
     ) -> None:
         require_variance(variance)
-        hardware.enable_compilation_cache()
+        enable_compilation_cache()
         self._names, self._variance = names, np.float32(variance)
         self._mesh = hardware.local_mesh(devices)
         self._bases, self._scores = _pmapped(tuple(self._mesh.local_devices))

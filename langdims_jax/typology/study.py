@@ -15,7 +15,7 @@ from tqdm import tqdm
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.languages import language_code
 from langdims_jax.errors import InputError
-from langdims_jax.runtime.encoder_model import AnyModel
+from langdims_jax.runtime.states.encoder_model import AnyModel
 from langdims_jax.store.files import Fields
 from langdims_jax.store.identity import Identity, digest
 from langdims_jax.store.record import exclusive

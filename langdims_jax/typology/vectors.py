@@ -19,11 +19,11 @@ from tqdm import tqdm
 from langdims_jax.data.corpus import Corpus, corpus_languages, read_corpus
 from langdims_jax.data.languages import find_language, language_code
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.models.language_tags import MissingLanguage
-from langdims_jax.models.sentences import Sentences
-from langdims_jax.runtime import embedding
-from langdims_jax.runtime.encoder_model import AnyModel
-from langdims_jax.runtime.pooling import MEAN, Pooling
+from langdims_jax.models.loading.language_tags import MissingLanguage
+from langdims_jax.models.loading.tokenized import TokenizedTexts
+from langdims_jax.runtime.states import embedding
+from langdims_jax.runtime.states.encoder_model import AnyModel
+from langdims_jax.runtime.states.pooling import MEAN, Pooling
 from langdims_jax.store.files import Fields, has_content, open_array, open_atomically
 from langdims_jax.store.identity import digest
 from langdims_jax.store.record import Record, exclusive, peek, record_path
@@ -142,7 +142,7 @@ class VectorFolder:
         self._pooling = embedding.pooling_for(model, pooling)
         self.identity = model.identify(dataclasses.asdict(self._pooling), about)
         self._reused: dict[Path, Text] = {}
-        self._waiting: dict[Path, tuple[Text, list[Sentences]]] = {}
+        self._waiting: dict[Path, tuple[Text, list[TokenizedTexts]]] = {}
         self.paths: dict[str, Path] = {}
 
     def request(self, texts: Sequence[Text], any_spelling: bool = False) -> dict[str, str]:
@@ -195,7 +195,7 @@ class VectorFolder:
         every = [batch for _, batches in waiting.values() for batch in batches]
         tokens = sum(len(batch.tokens) for batch in every)
 
-        def launch() -> Iterator[tuple[Sentences, embedding.Totals]]:
+        def launch() -> Iterator[tuple[TokenizedTexts, embedding.Totals]]:
             for part in zip(
                 every, embedding.launch(self._model, every, self._pooling), strict=True
             ):
@@ -224,7 +224,7 @@ class VectorFolder:
         return self._model.config.layers + 1, sentences, self._model.config.width
 
     def _save(
-        self, path: Path, text: Text, parts: Iterable[tuple[Sentences, embedding.Totals]]
+        self, path: Path, text: Text, parts: Iterable[tuple[TokenizedTexts, embedding.Totals]]
     ) -> None:
         count, skipped = len(text.sentences), sorted(set(range(1, text.lines[-1])) - {*text.lines})
         shape, row_bytes, row = self._shape(count), 4 * self._model.config.width, 0

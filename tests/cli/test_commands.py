@@ -8,7 +8,7 @@ import pytest
 import langdims_jax as ld
 from langdims_jax.cli.main import COMMANDS
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.steering.find import Search
+from langdims_jax.steering.search.find import ControlSearch
 from tests.helpers import ENGLISH, FRENCH
 
 
@@ -58,7 +58,7 @@ def test_find_generate_score(cli, model, tiny, tmp_path):
 
 def test_find_resumes_after_a_finished_language(cli, refused, model, monkeypatch):
     command = "find", *model, "--corpus=sample", "--langs=fr,de", "--layer=2", "--out=c"
-    find, calls = Search._find, []
+    find, calls = ControlSearch._find, []
 
     def interrupted(search, code):
         calls.append(code)
@@ -66,7 +66,7 @@ def test_find_resumes_after_a_finished_language(cli, refused, model, monkeypatch
             raise ld.InputError("stopped")
         return find(search, code)
 
-    monkeypatch.setattr(Search, "_find", interrupted)
+    monkeypatch.setattr(ControlSearch, "_find", interrupted)
     refused(*command, "--alpha=1")
     assert list(cli(*command, "--alpha=1")["languages"]) == ["fr", "de"]
     assert calls == ["fr", "de", "de"]
@@ -111,7 +111,7 @@ SWEEP = ("sweep", *FIND[1:], "--test=sample", "--test_sentences=3")
         ((*FIND, "--k=0"), "k is 0"),
         ((*FIND, "--template=Translate"), "has no {source}"),
         ((*FIND, "--dtype=float16"), "float32 or bfloat16"),
-        ((*FIND, "--devices=3"), "3 devices"),
+        ((*FIND, "--mesh=1x3"), "3 devices"),
         ((*FIND, "--out=long.txt"), "long.txt is not a readable control"),
         ((*FIND, "--barred=64"), "A barred dimension is 64"),
         ((*FIND, "--barred=x"), "--barred=x is not a list"),

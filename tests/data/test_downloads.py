@@ -9,7 +9,7 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.data import downloads
-from langdims_jax.finetune.pairs import read_pairs
+from langdims_jax.finetune.data.pairs import read_pairs
 from langdims_jax.typology.vectors import read_texts
 
 

@@ -6,8 +6,9 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import command_flags
-from langdims_jax.finetune import batches, loop
-from langdims_jax.finetune.batches import Examples
+from langdims_jax.finetune import loop
+from langdims_jax.finetune.data import batches
+from langdims_jax.finetune.data.batches import Examples
 from langdims_jax.finetune.stage import Trainee
 from tests.helpers import ENGLISH, FRENCH, code_blocks
 from tests.t5s import T5Oracle, assert_same_model
@@ -40,7 +41,7 @@ def command(mt5, files):
         "--dtype=float32",
         *corpus,
         "--max_length=8",
-        "--devices=1",
+        "--mesh=1x1",
     ]
 
 
@@ -88,12 +89,12 @@ def test_every_stage_runs_and_transformers_translates_the_same(cli, command, fil
         ]
         assert [row["output"] for row in rows] == found
     short = cli(*translate, "--dtype=float32", "--max_new_tokens=1", "--num_beams=1")
-    assert short["cut"] == sum(bool(row["output"]) for row in short["rows"]) > 0
+    assert short["cut"] == sum(row["finish_reason"] == "length" for row in short["rows"]) > 0
 
 
 def test_a_killed_run_resumes_to_the_same_bits(cli, refused, command, files, tmp_path, monkeypatch):
     command += [f"--lexicon={files / 'words.tsv'}", "--lexicon_source=gloss", "--substitute"]
-    command += ["--max_epochs=2", "--devices=2", "--accumulate=2"]
+    command += ["--max_epochs=2", "--mesh=1x2", "--accumulate=2"]
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     cli(*command, f"--out={whole}")
     save, saved = loop.Checkpoints.save, []
@@ -126,9 +127,7 @@ def test_the_best_epoch_is_kept_unless_the_last_is_asked_for(mt5, files, tmp_pat
     def weights(name, losses, **options):
         monkeypatch.setattr(loop, "_mean_loss", lambda *_: losses.pop(0))
         training, model = ld.Training(max_length=8, **options), ld.TranslationModel(mt5, "float32")
-        [stage] = ld.finetune_model(model, materials, tmp_path / name, training, devices=1)[
-            "stages"
-        ]
+        [stage] = ld.finetune_model(model, materials, tmp_path / name, training, mesh=1)["stages"]
         return (
             stage["epochs"],
             stage["kept_epoch"],

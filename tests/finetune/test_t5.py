@@ -5,16 +5,16 @@ import torch
 import transformers
 
 import langdims_jax as ld
-from langdims_jax.finetune.batches import Examples
+from langdims_jax.finetune.data.batches import Examples
+from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.finetune.optimiser import Optimiser
-from langdims_jax.finetune.pairs import Pair
+from langdims_jax.hardware.devices import make_mesh
+from langdims_jax.hardware.mesh_shape import MeshShape
 from langdims_jax.models.layers import Dropout
-from langdims_jax.models.t5 import EMBEDDING, HEAD
-from langdims_jax.models.t5_weights import Blueprint
-from langdims_jax.models.weights import fill
-from langdims_jax.runtime.devices import make_mesh
-from langdims_jax.runtime.mesh_shape import MeshShape
-from langdims_jax.runtime.t5_model import barred_tokens
+from langdims_jax.models.loading.weights import fill
+from langdims_jax.models.t5.network import EMBEDDING, HEAD
+from langdims_jax.models.t5.weights import Blueprint
+from langdims_jax.runtime.translate.model import barred_tokens
 from tests.helpers import ENGLISH, FRENCH, relative_error
 from tests.t5s import T5Oracle, make_t5
 

@@ -9,7 +9,8 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.finetune.stage import Trainee
-from langdims_jax.runtime import embedding, engine
+from langdims_jax.runtime.generate import scheduler
+from langdims_jax.runtime.states import embedding
 from langdims_jax.typology import batched
 from tests.t5s import assert_same_model
 
@@ -29,7 +30,7 @@ def rows(path):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_finished_output_is_taken_up_and_nothing_is_made_again(name, cli, monkeypatch):
-    for owner, work in ((engine, "_Engine"), (embedding, "launch"), (batched, "_bases")):
+    for owner, work in ((scheduler, "Scheduler"), (embedding, "launch"), (batched, "_bases")):
         monkeypatch.setattr(owner, work, None)
     monkeypatch.setattr(Trainee, "train", None)
     cli(*COMMANDS[name])

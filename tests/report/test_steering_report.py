@@ -3,7 +3,7 @@ import html.parser
 import json
 
 import langdims_jax as ld
-from langdims_jax.steering import trials
+from langdims_jax.steering.search import trials
 from tests.helpers import ENGLISH, FRENCH
 
 HOSTILE = '<script>alert(1)</script><img src="x" onerror="alert(2)"> {{ 7 * 7 }} $\\frac$ =1+1'

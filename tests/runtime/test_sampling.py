@@ -7,8 +7,8 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import langdims_jax as ld
+from langdims_jax.runtime.generate.stops import StopStrings
 from langdims_jax.runtime.sampling import Sampler
-from langdims_jax.runtime.stops import StopStrings
 from tests.helpers import ENGLISH
 
 

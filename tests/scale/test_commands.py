@@ -54,7 +54,7 @@ def test_two_hosts_agree_with_one_device(mesh, scheme, jobs, on_one_device, tmp_
     if mesh == "1x4":  # the others add nothing to these where one copy spans both hosts
         commands = {name: commands[name] for name in ("generate", "embed", "finetune")}
     statuses, logs = on_two_hosts(commands.values(), tmp_path)
-    assert statuses == [int("find" in commands), 0], logs  # as no control works
+    assert statuses == [int("find" in commands)] * 2, logs  # as no control works
     for name in commands:
         assert_agree(name, on_one_device, tmp_path)
     assert [f"{scheme}{tmp_path}/generate holds 100" in log for log in logs] == [True, False]

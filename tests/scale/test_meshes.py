@@ -5,10 +5,11 @@ import jax
 import pytest
 
 import langdims_jax as ld
-from langdims_jax.finetune.pairs import Pair
+from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.finetune.stage import Stage, Trainee
-from langdims_jax.runtime import devices, engine
-from langdims_jax.runtime.mesh_shape import MeshShape, parse_mesh
+from langdims_jax.hardware import devices
+from langdims_jax.hardware.mesh_shape import MeshShape, parse_mesh
+from langdims_jax.runtime.generate import scheduler
 from tests.helpers import ENGLISH, FRENCH
 
 LLAMA_2_70B = {
@@ -44,7 +45,7 @@ def test_copies_are_loaded_only_for_work_that_needs_them(tiny_folder, monkeypatc
             used.append((replica.mesh.devices.item().id, len(requests)))
             self.run = list
 
-    monkeypatch.setattr(engine, "_Engine", Idle)
+    monkeypatch.setattr(scheduler, "Scheduler", Idle)
     for count, shares in {20: [20], 40: [20, 20], 100: [25] * 4}.items():
         used.clear()
         ld.generate(model, ENGLISH[:count])
@@ -85,7 +86,9 @@ def test_a_dry_run_needs_only_the_config(cli, refused, tiny_folder, mt5, bert, t
 
 
 def test_running_out_of_memory_ends_with_advice(refused, tiny_folder, monkeypatch):
-    monkeypatch.setattr(engine, "_Engine", lambda *_: jax.numpy.zeros(1 << 50).block_until_ready())
+    monkeypatch.setattr(
+        scheduler, "Scheduler", lambda *_: jax.numpy.zeros(1 << 50).block_until_ready()
+    )
     assert "Lower --batch_size" in refused("generate", f"--model={tiny_folder}", "--prompt=Hi")
 
 

@@ -8,7 +8,7 @@ import pytest
 import langdims_jax as ld
 from langdims_jax.models.sites import UNEDITED, Site
 from langdims_jax.steering.control import LanguageControl
-from langdims_jax.steering.edits import Edit, Setting, build_edit
+from langdims_jax.steering.edits import Edit, EditSpec, build_edit
 from tests.helpers import ENGLISH
 
 PROMPT = ld.fill_template("plain", ENGLISH[0])
@@ -27,7 +27,7 @@ def test_overwrite_is_pure_and_touches_only_its_dimensions():
 def test_an_edit_is_the_overwrite_at_its_own_site_layer_and_rows_and_exact_elsewhere(tiny):
     hidden = np.random.default_rng(0).standard_normal((2, 8), np.float32)
     pattern = np.array([5, 1]), np.float32([2, -4])
-    setting = Setting(LanguageControl(*pattern, layer=0, alpha=0), Site.PRE_MLP, 3, 0.5)
+    setting = EditSpec(LanguageControl(*pattern, layer=0, alpha=0), Site.PRE_MLP, 3, 0.5)
     edit, entries = build_edit(dataclasses.replace(tiny.config, width=8), [setting])
     for site, layer in itertools.product(Site, range(5)):
         found = edit(site, layer, hidden, np.array([entries[setting].number, UNEDITED]))

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import langdims_jax as ld
-from langdims_jax.steering import trials
+from langdims_jax.steering.search import trials
 from langdims_jax.store.generations import Output
 from tests.helpers import ENGLISH, FRENCH, disguised
 
@@ -147,7 +147,7 @@ def test_find_succeeds_in_a_language_that_fasttext_lacks(tiny, monkeypatch):
                 text = each.reference[3:] if cell.layer == 3 else each.source
                 yield trials.Trial(cell, number, each, Output(text), False)
 
-    monkeypatch.setattr(trials.Runner, "run", translate)
+    monkeypatch.setattr(trials.TrialRunner, "run", translate)
     corpus = {"en": ENGLISH, "ryu": disguised(FRENCH)}
     found = ld.find_control(tiny, corpus, "ryu", ld.Recipe("paper", sentences=2))["ryu"]
     assert (found.works, found.layer) == (True, 3) and "n-grams" in found.tuning["identifier"]

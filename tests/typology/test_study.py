@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import langdims_jax as ld
-from langdims_jax.runtime import embedding
+from langdims_jax.runtime.states import embedding
 from langdims_jax.typology import batched
 from langdims_jax.typology.folder import StudyFolder
 from langdims_jax.typology.projection import language_tree, tsne_by_value

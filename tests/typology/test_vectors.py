@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import langdims_jax as ld
-from langdims_jax.runtime import embedding
+from langdims_jax.runtime.states import embedding
 from tests.encoders import make_encoder
 from tests.helpers import ENGLISH
 

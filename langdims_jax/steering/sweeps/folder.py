@@ -10,20 +10,20 @@ import numpy as np
 import safetensors.numpy
 
 from langdims_jax.errors import InputError
-from langdims_jax.steering.grid import Cell
+from langdims_jax.steering.search.grid import Cell
+from langdims_jax.steering.search.search import (
+    GENERATIONS,
+    MEASUREMENTS,
+    TEST,
+    VALIDATION,
+    open_trials,
+)
 from langdims_jax.store.files import Fields, write_atomically
 from langdims_jax.store.identity import Identity
-from langdims_jax.store.journal import Journal
 from langdims_jax.store.record import Record, claim, read_record
 
-FORMAT, MEASUREMENTS, _DIFFERENCES = "langdims-sweep", "measurements", "differences.safetensors"
-TEST, VALIDATION = "test", "validation"
-RECORD, GENERATIONS, RESULTS, REPORT = (
-    "sweep.json",
-    "generations.jsonl",
-    "results.csv",
-    "report.html",
-)
+FORMAT, _DIFFERENCES = "langdims-sweep", "differences.safetensors"
+RECORD, RESULTS, REPORT = "sweep.json", "results.csv", "report.html"
 
 
 class SweepFolder:
@@ -34,7 +34,7 @@ class SweepFolder:
         self.record = claimed.fields if claimed else read_record(self.path / RECORD, unreadable)
         if self.record.get("format") != FORMAT:
             raise InputError(f"{self.path} is no sweep.")
-        self.journal = Journal(self.path / GENERATIONS, _key)
+        self.journal = open_trials(self.path)
 
     def update(self, **fields: Any) -> None:
         assert self._claimed
@@ -68,11 +68,9 @@ class SweepFolder:
     @property
     def differences(self) -> dict[str, np.ndarray]:
         """ "<lang>.<setting>" is what dimensions are ranked by, and "<lang>.barred" is left out."""
-        with contextlib.suppress(
-            FileNotFoundError, safetensors.SafetensorError
-        ):  # a run remakes it
+        with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
             return safetensors.numpy.load_file(self.path / _DIFFERENCES)
-        return {}
+        return {}  # a run remakes it
 
     def add_differences(self, arrays: Mapping[str, np.ndarray]) -> None:
         content = safetensors.numpy.save(self.differences | dict(arrays))
@@ -89,7 +87,3 @@ def claim_sweep(path: Path, identity: Identity) -> Iterator[SweepFolder]:
         folder = SweepFolder(path, record)
         yield folder
         folder.journal.sync()
-
-
-def _key(row: Fields) -> tuple[tuple[Cell, str], int]:
-    return (Cell(*(row[name] for name in Cell._fields)), row["split"]), row["example"]

@@ -12,15 +12,13 @@ from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.steering.candidates import Candidates
-from langdims_jax.steering.evidence import Evidence
-from langdims_jax.steering.grid import Cell, Grid
-from langdims_jax.steering.recipe import METHODS, SETTINGS, Recipe
-from langdims_jax.steering.sentences import CorpusLike, Sentences, language_codes, open_corpus
-from langdims_jax.steering.sweeps.folder import MEASUREMENTS
+from langdims_jax.steering.methods import ranked_methods
+from langdims_jax.steering.recipe import SETTINGS, Recipe
+from langdims_jax.steering.search.corpora import CorpusLike, language_codes, open_corpus
+from langdims_jax.steering.search.grid import Grid
+from langdims_jax.steering.search.search import Search
 from langdims_jax.steering.sweeps.task import Task
 from langdims_jax.steering.templates import TEMPLATES
-from langdims_jax.steering.trials import Runner
 from langdims_jax.store.files import Fields
 from langdims_jax.store.identity import digest, file_hash
 
@@ -28,7 +26,7 @@ _AXES = ("method", "setting", "layer", "alpha", "k", "anchor", "seed")
 logger = logging.getLogger(__name__)
 
 
-class Plan:
+class SweepPlan(Search):
     def __init__(
         self,
         model: LanguageModel,
@@ -38,11 +36,8 @@ class Plan:
         grid: Grid,
         recipe: Recipe,
         decoding: Decoding,
-        out: Path,
         batch_size: int | None,
     ) -> None:
-        if recipe.method == "paper":  # as good as no method
-            recipe = dataclasses.replace(recipe, method=Recipe.method)
         if given := [axis for axis in _AXES if getattr(recipe, axis) != getattr(Recipe, axis)]:
             raise InputError(f"In a sweep, {given[0]} is an axis; list its values in the grid.")
         if decoding.temperature:
@@ -53,7 +48,7 @@ class Plan:
         self.recipe = recipe = dataclasses.replace(
             recipe, source_lang=language_code(recipe.source_lang)
         )
-        methods = grid.methods or list(METHODS)
+        methods = grid.methods or ranked_methods()
         corpus = open_corpus(corpus, self.codes, recipe, methods)
         self.test, self._validation = self._read_examples()
         grid = dataclasses.replace(grid, select=grid.selects and bool(task.test))
@@ -63,23 +58,14 @@ class Plan:
         settings = grid.settings or (usual if corpus.has(recipe.source_lang) else SETTINGS[1:])
         if grid.anchors and "monolingual" not in settings:
             raise InputError("Anchors belong to the monolingual setting; ask for that setting.")
-        self.grid = dataclasses.replace(grid, methods=methods, settings=settings)
-        self.candidates = Candidates(model.config, self.grid, recipe, self.codes)
-
+        grid = dataclasses.replace(grid, methods=methods, settings=settings)
         aligned = "parallel" in settings and corpus.has(recipe.source_lang)
-        holds_out = grid.selects and not task.validation
-        sentences = Sentences(model, corpus, recipe, aligned, holds_out)
-        self.evidence = Evidence(
-            model, sentences, recipe, self.codes, methods, out / MEASUREMENTS, task.lid_model
-        )
-        self.runner = Runner(self.evidence, decoding, batch_size)
+        rest = aligned, grid.selects and not task.validation, task.lid_model, batch_size
+        super().__init__(model, corpus, self.codes, grid, recipe, decoding, *rest)
         self.settings, self.former = self._check_and_describe()
 
-    def validation(self, contest: Cell) -> list[Example]:
-        """The same for every method."""
-        if self.task.validation:
-            return self._validation[contest.lang]
-        return self.evidence.sentences.held_out(contest.lang, contest.seed or 0)
+    def held_out(self, code: str, seed: int) -> list[Example]:
+        return self._validation[code] if self.task.validation else super().held_out(code, seed)
 
     def _read_examples(self) -> tuple[dict[str, list[Example]], dict[str, list[Example]]]:
         task, recipe = self.task, self.recipe
@@ -138,14 +124,16 @@ class Plan:
                 "Give validation examples of the same kind as the test's."
             )
         for contest in contests:
-            self.evidence.draw(contest)
+            self.measurements.draw(contest)
             if self.grid.selects and contest.seed is not None:
-                held[f"{contest.lang}, seed {contest.seed}"] = self.validation(contest)
+                held[f"{contest.lang}, seed {contest.seed}"] = self.held_out(
+                    contest.lang, contest.seed
+                )
         for code, examples in self.test.items():
-            self.evidence.judge(code)
+            self.measurements.judge(code)
             others = [each for key in held if key.startswith(f"{code},") for each in held[key]]
-            for method in {"named" if each.method == "named" else "none" for each in contests}:
-                self.runner.encode(Cell(method, None, code), [*examples, *others])
+            for named in {each.kind.names_language for each in contests}:
+                self.measurements.prompts(code, [*examples, *others], named)
 
         fixed = {k: v for k, v in dataclasses.asdict(recipe).items() if k not in _AXES}
         sets = {f"validation in {key}": examples for key, examples in held.items()}
@@ -159,7 +147,7 @@ class Plan:
             **{key: _digest(examples, lambda row: row.fields) for key, examples in sets.items()},
             **{
                 f"corpus in {language_name(code)}": digest(lines)
-                for code, lines in self.evidence.sentences.corpus.lines.items()
+                for code, lines in self.draws.corpus.lines.items()
             },
         }
         former = {key: _digest(examples, _former_fields) for key, examples in sets.items()}

@@ -9,9 +9,10 @@ import numpy as np
 
 from langdims_jax.metrics.intervals import Bootstrap
 from langdims_jax.metrics.scores import HEADLINE, pool
-from langdims_jax.steering.grid import Cell
-from langdims_jax.steering.recipe import METHODS, SETTINGS
-from langdims_jax.steering.sweeps.folder import RESULTS, TEST, VALIDATION, SweepFolder
+from langdims_jax.steering.recipe import SETTINGS
+from langdims_jax.steering.search.grid import Cell
+from langdims_jax.steering.search.search import TEST, VALIDATION
+from langdims_jax.steering.sweeps.folder import RESULTS, SweepFolder
 from langdims_jax.store.files import Fields, write_csv
 from langdims_jax.store.generations import LENGTH
 
@@ -30,7 +31,7 @@ class TableRow(NamedTuple):
 def in_order(cells: Iterable[Cell]) -> list[Cell]:
     def rank(cell: Cell) -> tuple:
         numbers = cell.sentences, cell.k, cell.anchor, cell.layer, cell.alpha, cell.seed
-        method = list(METHODS).index(cell.method), (None, *SETTINGS).index(cell.setting)
+        method = cell.kind.rank, cell.method, (None, *SETTINGS).index(cell.setting)
         return *method, cell.lang, *(number or 0 for number in numbers)
 
     return sorted(cells, key=rank)
@@ -72,12 +73,12 @@ def write_results(folder: SweepFolder) -> None:
     write_csv(folder.path / RESULTS, results(folder))
 
 
-def table(folder: SweepFolder, method: str | None = None) -> Iterator[TableRow]:
+def table(folder: SweepFolder, with_setting: bool = False) -> Iterator[TableRow]:
     """As in the paper, "overall" pools sentences; it is no mean of languages."""
     cells = reported_cells(folder)
     codes = [code for code in folder.record["test_sizes"] if any(c.lang == code for c in cells)]
     for (key, _), members in by_setting(folder, cells, TEST).items():
-        if method not in (None, key.method):
+        if with_setting and not key.setting:  # only the paper's method has one
             continue
         groups = {code: [cell for cell in members if cell.lang == code] for code in codes}
         # Languages with more seeds than others would weigh more.

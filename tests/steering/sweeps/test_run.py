@@ -14,11 +14,12 @@ import numpy as np
 import pytest
 
 import langdims_jax as ld
-from langdims_jax.steering import evidence, trials
-from langdims_jax.steering.recipe import METHODS
-from langdims_jax.steering.sentences import Sentences
+from langdims_jax.steering.measure import measurements
+from langdims_jax.steering.measure.draws import SentenceDraws
+from langdims_jax.steering.methods import method_names
+from langdims_jax.steering.search import trials
 from langdims_jax.steering.sweeps.analyses import Rankings, points
-from langdims_jax.steering.sweeps.plan import Plan
+from langdims_jax.steering.sweeps.plan import SweepPlan
 from langdims_jax.steering.sweeps.results import OVERALL, results, table
 from tests.helpers import ENGLISH, FRENCH
 
@@ -85,7 +86,7 @@ def test_every_cell_gives_what_find_generate_and_score_give(run, tiny, monkeypat
 def test_a_larger_grid_generates_and_measures_only_what_is_new(run, monkeypatch):
     before = generations(run().path)
     with monkeypatch.context() as patch:
-        patch.delattr(evidence, "measure")
+        patch.delattr(measurements, "measure")
         folder = run(dataclasses.replace(GRID, alphas=[2.0, 3, 1]))
     assert generations(folder.path)[:20] == before and len(generations(folder.path)) == 30
     folder = run(dataclasses.replace(GRID, layers=[2], alphas=[1]), langs="de")
@@ -143,7 +144,9 @@ def test_settings_are_chosen_on_validation_with_one_budget_and_scored_on_test(ru
     for row in generations(folder.path):
         rows[row["split"], row["method"], row["setting"]].append(row)
     tuned = [key[1:] for key in rows if key[0] == "validation"]
-    assert {method for method, _ in tuned} == set(METHODS) - {"none", "named"} and len(tuned) == 9
+    assert {method for method, _ in tuned} == set(method_names()) - {"none", "named"} and len(
+        tuned
+    ) == 9
     for method in tuned:
         tried = collections.defaultdict(list)
         for row in rows["validation", *method]:
@@ -178,8 +181,10 @@ def test_the_engine_is_given_no_more_at_once_for_a_larger_grid(run, monkeypatch)
 
 
 def test_test_sentences_in_the_corpus_are_neither_measured_nor_tuned_on(run, tiny, monkeypatch):
-    read, measure = [], evidence.measure
-    monkeypatch.setattr(evidence, "measure", lambda *args: read.extend(args[1]) or measure(*args))
+    read, measure = [], measurements.measure
+    monkeypatch.setattr(
+        measurements, "measure", lambda *args: read.extend(args[1]) or measure(*args)
+    )
     corpus = {lang: lines[80:] for lang, lines in LINES.items()}
     folder = run(ld.Grid(methods=["paper"], budget=2), corpus=corpus)
     seen = {tiny.tokenizer.decode(tokens) for tokens in read}
@@ -274,10 +279,10 @@ def test_the_report_says_when_the_corpus_is_the_test_set(run, tmp_path):
 
 
 def test_a_corpus_is_shuffled_once_however_many_cells_draw_from_it(tiny, tmp_path, monkeypatch):
-    sizes, shuffle = [], Sentences._shuffle
+    sizes, shuffle = [], SentenceDraws._shuffle
     monkeypatch.setattr(
-        Sentences, "_shuffle", lambda _, n, seed: sizes.append(n) or shuffle(n, seed)
+        SentenceDraws, "_shuffle", lambda _, n, seed: sizes.append(n) or shuffle(n, seed)
     )
     task = ld.Task("sample", test_sentences=2)
-    plan = Plan(tiny, LINES, "fr,de", task, ld.Grid(), ld.Recipe(), DECODING, tmp_path, None)
+    plan = SweepPlan(tiny, LINES, "fr,de", task, ld.Grid(), ld.Recipe(), DECODING, None)
     assert len(plan.candidates.contests) > 20 and sizes == [98]

@@ -1,0 +1,1 @@
+"""Table formats, each read into rows of cells."""

@@ -1,0 +1,1 @@
+"""What depends on the machines: meshes, step sizes, compilation and hosts."""

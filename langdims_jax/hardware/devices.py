@@ -1,0 +1,96 @@
+"""The mesh, the number type and the memory of the devices."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from langdims_jax.errors import InputError, require_range
+from langdims_jax.hardware.mesh_shape import MeshShape
+
+MODEL_AXIS = "model"
+AXES = "data", MODEL_AXIS
+
+
+def make_mesh(shape: MeshShape) -> Mesh:
+    """Devices go in the order of their hosts, so that a copy of the model spans few hosts."""
+    available, hosts = jax.device_count(), jax.process_count()
+    if shape.size > available or (hosts > 1 and shape.size < available):
+        raise InputError(f"{shape.size} devices were asked for; {available} exist.")
+    if not lines_up_with_hosts(shape.model):
+        raise InputError(
+            f"The mesh {shape} does not line up with hosts of {available // hosts} devices each."
+        )
+    ordered = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    return Mesh(np.reshape(ordered[: shape.size], shape), AXES)
+
+
+def lines_up_with_hosts(split: int) -> bool:
+    local = jax.device_count() // jax.process_count()
+    return jax.process_count() == 1 or local % split == 0 or split % local == 0
+
+
+def local_mesh(devices: int | None = None) -> Mesh:
+    """Some of this host's devices, or all."""
+    local = jax.local_devices()
+    require_range("devices", devices or 1, 1, len(local))
+    return Mesh(np.reshape(local[:devices], (-1, 1)), AXES)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def put(tree: Any, sharding: NamedSharding) -> Any:
+    """Across hosts, `device_put` would first compare the values with every host of the job."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    arrays = jax.tree.map(np.asarray, tree)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), arrays
+    )
+
+
+def device_bytes() -> int:
+    """A device's whole memory. CPU devices share the host's."""
+    stats = jax.local_devices()[0].memory_stats()
+    return (
+        stats["bytes_limit"] if stats else psutil.virtual_memory().total // jax.local_device_count()
+    )
+
+
+def free_bytes(mesh: Mesh) -> int:
+    """Over the mesh. Hosts that share it get one answer, so that they choose the same sizes."""
+    stats = [device.memory_stats() for device in mesh.local_devices]
+    each = psutil.virtual_memory().available // len(stats)
+    if all(stats):
+        each = min(device["bytes_limit"] - device["bytes_in_use"] for device in stats)
+    if len(stats) < mesh.size:
+        megabytes = put(np.full(mesh.size, each >> 20), NamedSharding(mesh, PartitionSpec(AXES)))
+        each = int(jax.jit(jnp.min, out_shardings=replicated(mesh))(megabytes)) << 20
+    return each * mesh.size
+
+
+def cache_share(backend: str) -> float:
+    """How much of the free memory keys and values may take."""
+    return 0.5 if backend == "cpu" else 0.8
+
+
+def choose_dtype(name: str | None, parameters: int) -> jnp.dtype:
+    """By default bfloat16, except on a CPU that only emulates it and has room for float32."""
+    if name is None:
+        roomy = 4 * parameters < psutil.virtual_memory().total / 2
+        emulated = jax.default_backend() == "cpu" and not _cpu_has_bfloat16()
+        name = "float32" if emulated and roomy else "bfloat16"
+    if name not in ("float32", "bfloat16"):
+        raise InputError(f"dtype is {name}, but must be float32 or bfloat16.")
+    return jnp.dtype(name)
+
+
+def _cpu_has_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()

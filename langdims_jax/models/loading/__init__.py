@@ -1,0 +1,1 @@
+"""From a Hub id or a folder to configs, weights and tokenizers."""

@@ -1,0 +1,44 @@
+"""Finds stop strings without decoding every output at every step."""
+
+import functools
+from collections.abc import Sequence
+
+from langdims_jax.models.loading.tokenizer import Tokenizer
+
+
+class StopStrings:
+    """A stop string may hold special tokens, which an output does not show."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self._tokenizer, self._stops = tokenizer, stops
+        self._may_complete = functools.cache(self._holds_last_character)
+        added = tokenizer.pipeline.get_added_tokens_decoder() if stops else {}
+        self._special = {token: each.content for token, each in added.items() if each.special}
+
+    def reached(self, tokens: Sequence[int]) -> bool:
+        """Whether the last token completes a stop string."""
+        if not self._stops or not self._may_complete(tokens[-1]):
+            return False
+        views = {False, not self._special.keys().isdisjoint(tokens)}
+        return any(self._cut(self._tokenizer.output_text(tokens, x)) is not None for x in views)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        """The output up to its first stop string."""
+        text = self._tokenizer.output_text(tokens)
+        if (cut := self._cut(text)) is not None or self._special.keys().isdisjoint(tokens):
+            return text[:cut]
+        whole = self._tokenizer.output_text(tokens, keep_special=True)
+        if (cut := self._cut(whole)) is None:
+            return text
+        text = whole[:cut]
+        for token in self._special.keys() & tokens:
+            text = text.replace(self._special[token], "")
+        return text
+
+    def _cut(self, text: str) -> int | None:
+        return min((text.find(stop) for stop in self._stops if stop in text), default=None)
+
+    def _holds_last_character(self, token: int) -> bool:
+        # Twice, since a decoder may drop a leading space. U+FFFD marks part of a character.
+        piece = self._tokenizer.decode([token, token], keep_special=True)
+        return "\ufffd" in piece or any(stop[-1] in piece for stop in self._stops)

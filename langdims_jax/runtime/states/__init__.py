@@ -1,0 +1,1 @@
+"""Hidden states and sentence vectors, from decoders and encoders."""

@@ -1,0 +1,154 @@
+"""Runs whole texts through a model, packed, and hands out the states step by step."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from langdims_jax.errors import NOT_FINITE_STATES, InputError
+from langdims_jax.models.loading.tokenized import TokenizedTexts
+from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Intervention, Site
+from langdims_jax.runtime.kv_cache import KVCache
+from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.model_runner import States
+from langdims_jax.runtime.packed_batch import PADDING, pack_rows
+from langdims_jax.runtime.states.encoder_model import AnyModel, EncoderModel
+from langdims_jax.runtime.steps import Step, TokenSequence, prefill_steps
+
+Owners = Int[np.ndarray, " tokens"]
+
+
+class Reading(NamedTuple):
+    """One step's states, and the sequence and position that each row of them belongs to."""
+
+    states: States
+    owners: Owners  # PADDING where there is no token
+    positions: Int[np.ndarray, " tokens"]
+
+
+def read(
+    model: LanguageModel,
+    sequences: Sequence[Sequence[int]],
+    edit: Intervention | None = None,
+    edit_id: int = UNEDITED,
+    edited: slice = slice(0),
+) -> Iterator[Reading]:
+    """The residual stream at every layer. Memory holds one step, however many there are."""
+    runner = model.runner
+    cache, steps = _lay_out(model, sequences, edit_id, edited)
+    edit = runner.put(edit)
+    for step, owners in steps:
+        hidden, angles = runner.embed(cache, step, edit)
+        states: States = {(Site.RESIDUAL, 0): hidden}
+        for stage in range(model.config.layers // runner.span):
+            hidden, seen = runner.run_stage(stage, cache, step, edit, hidden, angles, STREAM_SITES)
+            states |= seen
+        yield Reading(states, owners, np.asarray(step.layout.positions))
+    runner.return_cache(cache)
+
+
+def read_sentences(model: AnyModel, sentences: TokenizedTexts) -> Iterator[Reading]:
+    """As `read`, unedited, for an encoder too."""
+    if not isinstance(model, EncoderModel):
+        yield from read(model, [tokens.tolist() for tokens in sentences.split()])
+        return
+    for rows in pack_rows(sentences, model.sizes.encoder):
+        states = {(Site.RESIDUAL, layer): x for layer, x in enumerate(model.forward(rows))}
+        yield Reading(states, rows.owners.ravel(), rows.positions.ravel())
+
+
+def read_by_stage(
+    model: LanguageModel, sequences: Sequence[Sequence[int]], sites: tuple[Site, ...]
+) -> Iterator[Iterator[Reading]]:
+    """Takes all sequences through a few layers before the next few. Exhaust each stage in turn.
+
+    A caller can then compare sentences unit by unit, and hold only one stage's units for them.
+    """
+    runner = model.runner
+    cache, laid_out = _lay_out(model, sequences)
+    steps = list(laid_out)
+    inputs = [runner.embed(cache, step, None) for step, _ in steps]
+
+    def read_stage(stage: int) -> Iterator[Reading]:
+        for index, (step, owners) in enumerate(steps):
+            hidden, angles = inputs[index]
+            hidden, seen = runner.run_stage(stage, cache, step, None, hidden, angles, sites)
+            # Without the wait, steps would queue up with all their states in memory.
+            inputs[index] = hidden.block_until_ready(), angles
+            yield Reading(seen, owners, np.asarray(step.layout.positions))
+
+    yield from map(read_stage, range(model.config.layers // runner.span))
+    runner.return_cache(cache)
+
+
+def _lay_out(
+    model: LanguageModel,
+    sequences: Sequence[Sequence[int]],
+    edit_id: int = UNEDITED,
+    edited: slice = slice(0),
+) -> tuple[KVCache, Iterator[tuple[Step, Owners]]]:
+    runner = model.runner
+    # Slots are used in a ring: a step and the sequence that it continues never overlap in it.
+    ring = runner.sizes.prefill[-1] + 2 * max(map(len, sequences))
+    numbers = weakref.WeakKeyDictionary[TokenSequence, int]()
+
+    def work() -> Iterator[tuple[TokenSequence, int]]:
+        used = 0
+        for index, tokens in enumerate(sequences):
+            slots = 1 + (used + np.arange(len(tokens))) % ring
+            sequence = TokenSequence(np.array(tokens), np.full(len(tokens), UNEDITED), slots, 0)
+            sequence.edit_ids[edited], numbers[sequence] = edit_id, index
+            used += len(tokens)
+            yield sequence, len(tokens)
+
+    def steps() -> Iterator[tuple[Step, Owners]]:
+        for step, runs in prefill_steps(work(), runner.sizes, runner.key_bytes):
+            owners = np.full(len(step.tokens), PADDING)
+            real = np.repeat([numbers[each] for each, _ in runs], [count for _, count in runs])
+            owners[: len(real)] = real
+            yield runner.put(step), owners
+
+    return runner.borrow_cache(wanted=ring + 1, needed=ring + 1), steps()
+
+
+def hidden_states(
+    model: AnyModel, text: str | Sequence[int], lang: str | None = None
+) -> Float[np.ndarray, "layers+1 tokens width"]:
+    """The residual stream of a text or its token ids, from layer 0 on.
+
+    None has passed the model's final norm. M2M100 and NLLB need the text's `lang`.
+    """
+    if not isinstance(lang, str | None):
+        raise InputError("hidden_states reads unsteered states; `lang` is the text's language.")
+    layers = range(model.config.layers + 1)
+    steps = [
+        np.stack([step.states[Site.RESIDUAL, layer] for layer in layers])[:, step.owners != PADDING]
+        for step in _read_one(model, text, lang)
+    ]
+    return require_finite(np.concatenate(steps, axis=1))
+
+
+def logits(model: LanguageModel, text: str | Sequence[int]) -> Float[np.ndarray, "tokens vocab"]:
+    """The next-token logits after each token of a text, or after each of some token ids."""
+    last = (Site.RESIDUAL, model.config.layers)
+    steps = [
+        np.asarray(model.runner.logits(step.states[last]))[step.owners != PADDING]
+        for step in _read_one(model, text)
+    ]
+    return require_finite(np.concatenate(steps))
+
+
+def require_finite(array: np.ndarray) -> np.ndarray:
+    if not np.isfinite(array).all():
+        raise InputError(NOT_FINITE_STATES)
+    return array
+
+
+def _read_one(
+    model: AnyModel, text: str | Sequence[int], lang: str | None = None
+) -> Iterator[Reading]:
+    tokens = model.tokens_of(text, lang) if isinstance(text, str) else text
+    model.require_readable(tokens, "The text")
+    return read_sentences(model, TokenizedTexts.of([tokens]))

@@ -1,0 +1,1 @@
+"""Translations from a T5, greedy or with beams."""

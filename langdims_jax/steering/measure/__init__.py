@@ -1,0 +1,1 @@
+"""What methods measure on a corpus."""

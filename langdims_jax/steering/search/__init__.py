@@ -1,0 +1,1 @@
+"""Trying cells on validation sentences, for `find` and for sweeps."""
