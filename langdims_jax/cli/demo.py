@@ -3,6 +3,7 @@
 from absl import flags
 
 from langdims_jax.cli import options
+from langdims_jax.cli.flag_table import Flags
 from langdims_jax.steering.recipe import Recipe
 from langdims_jax.steering.templates import template_text
 
@@ -12,12 +13,11 @@ _MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _QUICK = Recipe("paper", layer=16, alpha=0.15, sentences=32)
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values, default=_MODEL)
-    options.definer(values)(flags.DEFINE_list, "langs", "fr,es", "Languages of the sample.")
-    options.definer(values)(
-        flags.DEFINE_bool, "compare", False, "Also distil a control, which takes minutes."
-    )
+FLAGS: Flags = {
+    **options.model_flags(_MODEL),
+    "langs": (["fr", "es"], "Languages of the sample."),
+    "compare": (False, "Also distil a control, which takes minutes."),
+}
 
 
 def run(values: flags.FlagValues) -> options.Result:

@@ -2,6 +2,7 @@
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import options
 from langdims_jax.errors import require_range
 from langdims_jax.hardware.mesh_shape import parse_mesh
@@ -15,9 +16,7 @@ def run(values: flags.FlagValues, command: str) -> options.Result:
         require_range("device_gb", values.device_gb, 0.001)
 
     from langdims_jax.runtime import forecast
-    from langdims_jax.runtime.model import LanguageModel
     from langdims_jax.runtime.states.encoder_model import open_any_model
-    from langdims_jax.runtime.translate.model import TranslationModel
 
     machine, dtype = forecast.Machine.here(), values.dtype
     if is_elsewhere:
@@ -30,9 +29,9 @@ def run(values: flags.FlagValues, command: str) -> options.Result:
     elif command == "finetune":
         length = values.max_length if values["max_length"].present else forecast.PROMPT_TOKENS
         sizes = values.batch_size, values.accumulate, length
-        found = forecast.of_training(model := TranslationModel(*named), mesh, machine, *sizes)  # type: ignore[assignment]
+        found = forecast.of_training(model := ld.TranslationModel(*named), mesh, machine, *sizes)  # type: ignore[assignment]
     else:
-        model = (TranslationModel if command == "translate" else LanguageModel)(*named)  # type: ignore[assignment]
+        model = (ld.TranslationModel if command == "translate" else ld.LanguageModel)(*named)  # type: ignore[assignment]
         given = values.flag_values_dict()
         new_tokens = given.get("max_new_tokens") or Decoding.max_new_tokens
         found = forecast.of_decoding(model, mesh, machine, new_tokens, given.get("batch_size"))

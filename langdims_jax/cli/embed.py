@@ -2,22 +2,23 @@
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import options
+from langdims_jax.cli.flag_table import Flags
 
-
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values)
-    options.define_vector_flags(values)
-    options.definer(values)(flags.DEFINE_string, "out", None, "A folder for <lang>.npy.")
+FLAGS: Flags = {
+    **options.model_flags(),
+    **options.VECTORS,
+    "out": (str, "A folder for <lang>.npy."),
+}
 
 
 def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model", "corpus", "out")
 
     from langdims_jax.store.files import open_array
-    from langdims_jax.typology.vectors import embed_corpus
 
-    paths = embed_corpus(
+    paths = ld.embed_corpus(
         options.open_any_model(values),
         values.corpus,
         values.out,

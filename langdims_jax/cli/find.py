@@ -3,36 +3,24 @@
 from absl import flags
 
 from langdims_jax.cli import options, recipe_flags
+from langdims_jax.cli.flag_table import Choice, Flags
 from langdims_jax.steering.methods import get_method, method_names
 from langdims_jax.steering.recipe import AUTO, SETTINGS, TASKS, Recipe
 
-
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values)
-    recipe_flags.define_flags(values, Recipe.template)
-    define, text, integer = options.definer(values), flags.DEFINE_string, flags.DEFINE_integer
-    define(text, "out", None, "The control file to write (safetensors).")
-    define(
-        flags.DEFINE_enum,
-        "method",
-        Recipe.method,
-        [AUTO, *method_names()],
-        "auto chooses on held-out text.",
-    )
-    define(
-        flags.DEFINE_enum,
-        "task",
-        Recipe.task,
-        TASKS,
-        "For chat, --corpus holds prompts, or is left out.",
-    )
-    define(flags.DEFINE_enum, "setting", None, SETTINGS, "Default: parallel if there is English.")
-    define(integer, "k", None, "How many dimensions (default: a tenth of the width) or neurons.")
-    define(integer, "layer", None, "Edit after this block, counted from 1. Default: tuned.")
-    define(flags.DEFINE_float, "alpha", None, "The factor on the values. Default: tuned.")
-    define(integer, "anchor", None, "The monolingual setting's layer. Default: 5/8 of the depth.")
-    define(integer, "sentences", Recipe.sentences, "Sentences that the means are taken over.")
-    define(integer, "seed", Recipe.seed, "Picks the sentences.")
+FLAGS: Flags = {
+    **options.model_flags(),
+    **recipe_flags.flags_with(Recipe.template),
+    "out": (str, "The control file to write (safetensors)."),
+    "method": (Choice([AUTO, *method_names()], Recipe.method), "auto chooses on held-out text."),
+    "task": (Choice(TASKS, Recipe.task), "For chat, --corpus holds prompts, or is left out."),
+    "setting": (Choice(SETTINGS), "Default: parallel if there is English."),
+    "k": (int, "How many dimensions (default: a tenth of the width) or neurons."),
+    "layer": (int, "Edit after this block, counted from 1. Default: tuned."),
+    "alpha": (float, "The factor on the values. Default: tuned."),
+    "anchor": (int, "The monolingual setting's layer. Default: 5/8 of the depth."),
+    "sentences": (Recipe.sentences, "Sentences that the means are taken over."),
+    "seed": (Recipe.seed, "Picks the sentences."),
+}
 
 
 def run(values: flags.FlagValues) -> options.Result:

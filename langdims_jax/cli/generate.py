@@ -2,31 +2,27 @@
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import generations, options
+from langdims_jax.cli.flag_table import Flags
 from langdims_jax.runtime.decoding import Decoding
 
 render = generations.render
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values)
-    define, text = options.definer(values), flags.DEFINE_string
-    integer, real = flags.DEFINE_integer, flags.DEFINE_float
-    generations.define_flags(values)
-    define(text, "template", None, "Put each prompt, or `source`, into plain, paper or this text.")
-    define(
-        text,
-        "source_lang",
-        None,
-        "The language that a named template speaks of. Default: the control's.",
-    )
-    define(flags.DEFINE_bool, "think", False, "Let a reasoning model think before it answers.")
-    options.define_control_flags(values)
-    options.define_decoding_flags(values, Decoding())
-    define(real, "temperature", Decoding.temperature, "0 is greedy; above it, tokens are sampled.")
-    define(integer, "top_k", Decoding.top_k, "Sample from this many tokens. 0 is all.")
-    define(real, "top_p", Decoding.top_p, "Sample from the tokens that hold this much probability.")
-    define(integer, "seed", Decoding.seed, "With the prompt, fixes the sample.")
+FLAGS: Flags = {
+    **options.model_flags(),
+    **generations.FLAGS,
+    "template": (str, "Put each prompt, or `source`, into plain, paper or this text."),
+    "source_lang": (str, "The language that a named template speaks of. Default: the control's."),
+    "think": (False, "Let a reasoning model think before it answers."),
+    **options.CONTROL,
+    **options.decoding_flags(Decoding()),
+    "temperature": (Decoding.temperature, "0 is greedy; above it, tokens are sampled."),
+    "top_k": (Decoding.top_k, "Sample from this many tokens. 0 is all."),
+    "top_p": (Decoding.top_p, "Sample from the tokens that hold this much probability."),
+    "seed": (Decoding.seed, "With the prompt, fixes the sample."),
+}
 
 
 def run(values: flags.FlagValues) -> options.Result:
@@ -38,10 +34,9 @@ def run(values: flags.FlagValues) -> options.Result:
     template = values.template and options.with_newlines(values.template)
     rows = generations.read_rows(values, ("source", "prompt") if template else ("prompt",))
 
-    from langdims_jax.steering.control import load_control
     from langdims_jax.steering.prompt_table import PromptTable
 
-    control = load_control(options.as_path(values.control)) if values.control else None
+    control = ld.load_control(options.as_path(values.control)) if values.control else None
     table = PromptTable(
         model := options.open_model(values),
         rows,

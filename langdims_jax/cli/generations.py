@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from langdims_jax.cli import options
+from langdims_jax.cli.flag_table import Flags, Repeated
 from langdims_jax.errors import InputError, require_range
 
 if TYPE_CHECKING:
@@ -18,11 +19,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    define, text = options.definer(values), flags.DEFINE_string
-    define(text, "prompts", None, "A text file with a prompt a line, or a table with `prompt`.")
-    define(flags.DEFINE_multi_string, "prompt", None, "A prompt; repeatable.")
-    define(text, "out", None, "The JSON Lines file to write. Without it, outputs are printed.")
+FLAGS: Flags = {
+    "prompts": (str, "A text file with a prompt a line, or a table with `prompt`."),
+    "prompt": (Repeated(), "A prompt; repeatable."),
+    "out": (str, "The JSON Lines file to write. Without it, outputs are printed."),
+}
 
 
 def read_rows(

@@ -2,19 +2,21 @@
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import options
+from langdims_jax.cli.flag_table import Flags
 from langdims_jax.errors import require_range
 
 _PICTURE_TYPES = (".png", ".svg", ".pdf")
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values)
-    define, text = options.definer(values), flags.DEFINE_string
-    define(text, "prompt", None, "The text to read; \\n is a newline.")
-    define(text, "out", None, "A folder for lens.png and lens.csv, or a .png, .svg or .pdf file.")
-    define(flags.DEFINE_integer, "last", 24, "The picture shows this many positions, from the end.")
-    options.define_control_flags(values)
+FLAGS: Flags = {
+    **options.model_flags(),
+    "prompt": (str, "The text to read; \\n is a newline."),
+    "out": (str, "A folder for lens.png and lens.csv, or a .png, .svg or .pdf file."),
+    "last": (24, "The picture shows this many positions, from the end."),
+    **options.CONTROL,
+}
 
 
 def run(values: flags.FlagValues) -> options.Result:
@@ -24,26 +26,22 @@ def run(values: flags.FlagValues) -> options.Result:
     picture = out if out.suffix.lower() in _PICTURE_TYPES else out / "lens.png"
     table, prompt = picture.with_suffix(".csv"), options.with_newlines(values.prompt)
 
-    from langdims_jax.report.lens import save_lens
-    from langdims_jax.steering.control import load_control
-    from langdims_jax.steering.edits import Steering
     from langdims_jax.steering.generation import uses_chat
-    from langdims_jax.steering.lens import logit_lens
     from langdims_jax.store.record import claim
 
     model = options.open_model(values)
-    control = load_control(options.as_path(values.control)) if values.control else None
-    lang = Steering(control.resolve(values.lang), **overrides) if control else values.lang
+    control = ld.load_control(options.as_path(values.control)) if values.control else None
+    lang = ld.Steering(control.resolve(values.lang), **overrides) if control else values.lang
     chat, other_weights = uses_chat(control, values.chat), values.allow_other_weights
     settings = {"prompt": prompt, "chat": chat, "control": control and control.digest()}
     identity = model.identify(
         settings | {"steering": str(lang)}, {"flags": options.given_flags(values)}
     )
     with claim(table, identity, results=[table, picture]):
-        lens = logit_lens(
+        lens = ld.logit_lens(
             model, prompt, control, lang, chat=chat, allow_other_weights=other_weights
         )
-        save_lens(lens, picture, last=values.last)
+        ld.save_lens(lens, picture, last=values.last)
     return {"picture": str(picture), "table": str(table), **lens._asdict()}
 
 

@@ -13,6 +13,7 @@ from absl import flags
 
 import langdims_jax
 from langdims_jax.cli import dry_run, options, surroundings
+from langdims_jax.cli.flag_table import as_flag_values
 from langdims_jax.errors import InputError
 
 COMMANDS = {
@@ -34,11 +35,8 @@ _OPERANDS = {"svcca": ("A.npy", "B.npy")}
 
 
 def command_flags(name: str) -> flags.FlagValues:
-    values = flags.FlagValues()
-    values.set_gnu_getopt(True)
-    importlib.import_module(f"langdims_jax.cli.{name}").define_flags(values)
-    flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
-    return values
+    table = importlib.import_module(f"langdims_jax.cli.{name}").FLAGS
+    return as_flag_values(table | {"json": (False, "Print the result as one JSON object.")})
 
 
 def run(arguments: Sequence[str]) -> int:

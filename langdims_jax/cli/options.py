@@ -2,13 +2,14 @@
 
 import dataclasses
 import decimal
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+import langdims_jax as ld
+from langdims_jax.cli.flag_table import Choice, Flags, Repeated
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.states.pooling import Pooling
@@ -16,37 +17,26 @@ from langdims_jax.steering.recipe import POSITIONS
 from langdims_jax.store import buckets
 
 if TYPE_CHECKING:
-    from langdims_jax.runtime.model import LanguageModel
     from langdims_jax.runtime.states.encoder_model import AnyModel
 
 Result = dict[str, Any]
 _LONGEST_RANGE = 10_000
 
 
-def definer(values: flags.FlagValues) -> Callable[..., Any]:
-    """`define(flags.DEFINE_string, name, default, help)`, on one command's flags."""
-    return functools.partial(_define, values)
-
-
-def _define(values: flags.FlagValues, kind: Callable[..., Any], *arguments: Any) -> None:
-    kind(*arguments, flag_values=values, module_name=__name__)
-
-
-def define_model_flags(values: flags.FlagValues, default: str | None = None) -> None:
-    define, text, integer = definer(values), flags.DEFINE_string, flags.DEFINE_integer
-    define(text, "model", default, "A Hugging Face Hub id or a folder.")
-    define(text, "revision", None, "A branch, tag or commit on the Hub.")
-    define(text, "dtype", None, "float32 or bfloat16. The default suits the device.")
-    define(
-        text, "mesh", None, "4x2 is four copies, each on two devices; 8 is a count. Default: all."
-    )
-    define(flags.DEFINE_bool, "dry_run", False, "Only show the mesh, batch size and memory.")
-    define(flags.DEFINE_float, "device_gb", None, "A dry run is for accelerators of this size.")
-    define(flags.DEFINE_bool, "distributed", False, "Join the hosts of a TPU pod or a Slurm job.")
-    define(text, "coordinator", None, "Or join by hand: the HOST:PORT of process 0.")
-    define(integer, "processes", None, "With --coordinator, how many processes there are.")
-    define(integer, "process", None, "With --coordinator, this one's number, from 0.")
-    define(text, "profile", None, "Write a JAX profiler trace into this folder.")
+def model_flags(default: str | None = None) -> Flags:
+    return {
+        "model": (default or str, "A Hugging Face Hub id or a folder."),
+        "revision": (str, "A branch, tag or commit on the Hub."),
+        "dtype": (str, "float32 or bfloat16. The default suits the device."),
+        "mesh": (str, "4x2 is four copies, each on two devices; 8 is a count. Default: all."),
+        "dry_run": (False, "Only show the mesh, batch size and memory."),
+        "device_gb": (float, "A dry run is for accelerators of this size."),
+        "distributed": (False, "Join the hosts of a TPU pod or a Slurm job."),
+        "coordinator": (str, "Or join by hand: the HOST:PORT of process 0."),
+        "processes": (int, "With --coordinator, how many processes there are."),
+        "process": (int, "With --coordinator, this one's number, from 0."),
+        "profile": (str, "Write a JAX profiler trace into this folder."),
+    }
 
 
 def model_options(values: flags.FlagValues) -> dict[str, Any]:
@@ -67,52 +57,39 @@ def with_given_places(value: Any) -> Any:
     return buckets.original(value) if isinstance(value, str) else value
 
 
-def define_vector_flags(values: flags.FlagValues) -> None:
-    define, text = definer(values), flags.DEFINE_string
-    define(text, "corpus", None, "A folder, a table, sample, flores101 or flores200.")
-    define(text, "split", None, "Which files to read, where there are several. Default: devtest.")
-    define(flags.DEFINE_list, "langs", None, "The languages. By default, all that can be used.")
-    define(flags.DEFINE_integer, "sentences", None, "Use only the first so many sentences.")
-    define(flags.DEFINE_bool, "final_norm", False, "Pass the last layer through the final norm.")
-    define(flags.DEFINE_bool, "skip_first_token", None, "Default: for decoders without BOS.")
+VECTORS: Flags = {
+    "corpus": (str, "A folder, a table, sample, flores101 or flores200."),
+    "split": (str, "Which files to read, where there are several. Default: devtest."),
+    "langs": (list, "The languages. By default, all that can be used."),
+    "sentences": (int, "Use only the first so many sentences."),
+    "final_norm": (False, "Pass the last layer through the final norm."),
+    "skip_first_token": (bool, "Default: for decoders without BOS."),
+}
 
 
 def pooling_from(values: flags.FlagValues) -> Pooling:
     return Pooling(**fields_of(Pooling, values))
 
 
-def define_decoding_flags(values: flags.FlagValues, usual: Decoding) -> None:
-    define, stops = definer(values), [text.replace("\n", "\\n") for text in usual.stop]
-    define(flags.DEFINE_integer, "max_new_tokens", usual.max_new_tokens, "The longest output.")
-    define(
-        flags.DEFINE_multi_string,
-        "stop",
-        stops or None,
-        "End at this text (\\n is a newline); repeatable.",
-    )
-    define(flags.DEFINE_float, "repetition_penalty", usual.repetition_penalty, "1 is none.")
-    define(
-        flags.DEFINE_integer,
-        "batch_size",
-        None,
-        "Rows decoded together. The default fits the memory.",
-    )
+def decoding_flags(usual: Decoding) -> Flags:
+    stops = [text.replace("\n", "\\n") for text in usual.stop]
+    return {
+        "max_new_tokens": (usual.max_new_tokens, "The longest output."),
+        "stop": (Repeated(stops or None), "End at this text (\\n is a newline); repeatable."),
+        "repetition_penalty": (usual.repetition_penalty, "1 is none."),
+        "batch_size": (int, "Rows decoded together. The default fits the memory."),
+    }
 
 
-def define_control_flags(values: flags.FlagValues) -> None:
-    define, text = definer(values), flags.DEFINE_string
-    define(flags.DEFINE_bool, "chat", None, "Use the chat template. Default: as the control did.")
-    define(text, "control", None, "A control file from `langdims find`.")
-    define(text, "lang", None, "The language to steer into, unless a row has its own `lang`.")
-    define(flags.DEFINE_integer, "layer", None, "Edit at this layer rather than the control's.")
-    define(flags.DEFINE_float, "alpha", None, "Use this alpha rather than the control's.")
-    define(flags.DEFINE_enum, "positions", None, POSITIONS, "Edit these rather than the control's.")
-    define(
-        flags.DEFINE_bool,
-        "allow_other_weights",
-        False,
-        "Accept a control found on another model of the same shape.",
-    )
+CONTROL: Flags = {
+    "chat": (bool, "Use the chat template. Default: as the control did."),
+    "control": (str, "A control file from `langdims find`."),
+    "lang": (str, "The language to steer into, unless a row has its own `lang`."),
+    "layer": (int, "Edit at this layer rather than the control's."),
+    "alpha": (float, "Use this alpha rather than the control's."),
+    "positions": (Choice(POSITIONS), "Edit these rather than the control's."),
+    "allow_other_weights": (False, "Accept a control found on another model of the same shape."),
+}
 
 
 def control_overrides(values: flags.FlagValues) -> dict[str, Any]:
@@ -154,10 +131,9 @@ def fields_of(
     return {name: values[name].value for name in names if name in values and name not in without}
 
 
-def open_model(values: flags.FlagValues) -> LanguageModel:
-    from langdims_jax.runtime.model import LanguageModel
+def open_model(values: flags.FlagValues) -> ld.LanguageModel:
 
-    return LanguageModel(values.model, **model_options(values))
+    return ld.LanguageModel(values.model, **model_options(values))
 
 
 def open_any_model(values: flags.FlagValues) -> AnyModel:

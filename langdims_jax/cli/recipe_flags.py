@@ -5,42 +5,35 @@ from typing import Any
 from absl import flags
 
 from langdims_jax.cli import options
+from langdims_jax.cli.flag_table import Choice, Flags
 from langdims_jax.steering.recipe import POSITIONS, SITES, Recipe
 
 
-def define_flags(values: flags.FlagValues, template: str) -> None:
-    define, text, integer = options.definer(values), flags.DEFINE_string, flags.DEFINE_integer
-    boolean, choice = flags.DEFINE_bool, flags.DEFINE_enum
-    define(
-        text, "corpus", None, "A folder of files named by language, a table, sample or flores200."
-    )
-    define(text, "split", None, "Which of a language's files to read. Default: train, then dev.")
-    define(flags.DEFINE_list, "langs", None, "The languages to steer into, such as fr,de.")
-    define(text, "source_lang", Recipe.source_lang, "The language of the prompts' sentences.")
-    define(text, "template", template, "The prompt: paper, plain, or text with {source}.")
-    define(
-        text,
-        "named_template",
-        Recipe.named_template,
-        "A prompt that names the {language}: for `named`, and for monolingual references.",
-    )
-    define(boolean, "chat", False, "Put prompts into the model's chat template.")
-    define(integer, "tuning_sentences", Recipe.tuning_sentences, "Sentences to choose settings on.")
-    define(choice, "positions", Recipe.positions, POSITIONS, "Which tokens are edited.")
-    define(choice, "site", Recipe.site, SITES, "Where in its layer the paper's method edits.")
-    define(
-        choice, "final_site", None, SITES, "Where the last layer is read. Default: pre_mlp, if any."
-    )
-    define(text, "barred", None, "Dimensions never chosen, or none. Default: the massive ones.")
-    define(boolean, "pool_first_token", None, "Include it in means. Default: for neuron methods.")
-    define(boolean, "edit_first_token", None, "Edit it too. Default: for neuron methods.")
-    define(integer, "neuron_sentences", Recipe.neuron_sentences, "A language, for neuron methods.")
-    define(
-        flags.DEFINE_list,
-        "contrast_langs",
-        None,
-        "What neurons must tell the target from. Default: the corpus's en, de, fr, es, zh and ja.",
-    )
+def flags_with(template: str) -> Flags:
+    return {
+        "corpus": (str, "A folder of files named by language, a table, sample or flores200."),
+        "split": (str, "Which of a language's files to read. Default: train, then dev."),
+        "langs": (list, "The languages to steer into, such as fr,de."),
+        "source_lang": (Recipe.source_lang, "The language of the prompts' sentences."),
+        "template": (template, "The prompt: paper, plain, or text with {source}."),
+        "named_template": (
+            Recipe.named_template,
+            "A prompt that names the {language}: for `named`, and for monolingual references.",
+        ),
+        "chat": (False, "Put prompts into the model's chat template."),
+        "tuning_sentences": (Recipe.tuning_sentences, "Sentences to choose settings on."),
+        "positions": (Choice(POSITIONS, Recipe.positions), "Which tokens are edited."),
+        "site": (Choice(SITES, Recipe.site), "Where in its layer the paper's method edits."),
+        "final_site": (Choice(SITES), "Where the last layer is read. Default: pre_mlp, if any."),
+        "barred": (str, "Dimensions never chosen, or none. Default: the massive ones."),
+        "pool_first_token": (bool, "Include it in means. Default: for neuron methods."),
+        "edit_first_token": (bool, "Edit it too. Default: for neuron methods."),
+        "neuron_sentences": (Recipe.neuron_sentences, "A language, for neuron methods."),
+        "contrast_langs": (
+            list,
+            "What neurons tell the target from. Default: the corpus's en, de, fr, es, zh and ja.",
+        ),
+    }
 
 
 def recipe_from(values: flags.FlagValues, without: tuple[str, ...] = ()) -> Recipe:

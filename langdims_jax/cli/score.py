@@ -7,7 +7,9 @@ from typing import Any
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import options
+from langdims_jax.cli.flag_table import Choice, Flags
 from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError
 from langdims_jax.steering.recipe import TASKS
@@ -31,22 +33,17 @@ _LABELS = {
 }
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    define, text = options.definer(values), flags.DEFINE_string
-    define(text, "generations", None, "What `generate` wrote, another table, or an output a line.")
-    define(
-        flags.DEFINE_list,
-        "references",
-        None,
-        "Text files with each output's reference on its line.",
-    )
-    define(text, "lang", None, "The wanted language, for rows with no `lang` of their own.")
-    define(flags.DEFINE_enum, "task", TASKS[0], TASKS, "For chat, the line-level pass rate.")
-    define(text, "output_field", "output", "The field with the model's text.")
-    define(text, "reference_field", "reference", "The field with the right translation.")
-    define(text, "source_field", "source", "The field to detect copies of; failing that, `prompt`.")
-    define(text, "corpus", None, "Text to identify a language by. Default: the references.")
-    define(text, "lid_model", None, "A fastText model such as lid.176.bin. Default: lid.176.ftz.")
+FLAGS: Flags = {
+    "generations": (str, "What `generate` wrote, another table, or an output a line."),
+    "references": (list, "Text files with each output's reference on its line."),
+    "lang": (str, "The wanted language, for rows with no `lang` of their own."),
+    "task": (Choice(TASKS, TASKS[0]), "For chat, the line-level pass rate."),
+    "output_field": ("output", "The field with the model's text."),
+    "reference_field": ("reference", "The field with the right translation."),
+    "source_field": ("source", "The field to detect copies of; failing that, `prompt`."),
+    "corpus": (str, "Text to identify a language by. Default: the references."),
+    "lid_model": (str, "A fastText model such as lid.176.bin. Default: lid.176.ftz."),
+}
 
 
 def run(values: flags.FlagValues) -> options.Result:
@@ -54,8 +51,6 @@ def run(values: flags.FlagValues) -> options.Result:
 
     from langdims_jax.data.languages import language_code
     from langdims_jax.data.prompts import row_language
-    from langdims_jax.metrics.answers import score_answers
-    from langdims_jax.metrics.scores import score
     from langdims_jax.store.generations import Output
     from langdims_jax.store.identity import versions
 
@@ -77,11 +72,11 @@ def run(values: flags.FlagValues) -> options.Result:
     }
     scores: Any
     if values.task == "chat":
-        scores = score_answers(outputs, codes, prompts, **judging)
+        scores = ld.score_answers(outputs, codes, prompts, **judging)
     else:
         references = references or _column(rows, values["reference_field"])
         sources = _column(rows, values["source_field"], several=False)
-        scores = score(outputs, codes, references, sources, prompts=prompts, **judging)
+        scores = ld.score(outputs, codes, references, sources, prompts=prompts, **judging)
     about = {"flags": options.given_flags(values), "versions": versions()}
     return dataclasses.asdict(scores) | about
 

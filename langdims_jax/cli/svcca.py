@@ -4,16 +4,17 @@ import dataclasses
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import options
+from langdims_jax.cli.flag_table import Flags
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.typology.analysis import VARIANCE
 
-
-def define_flags(values: flags.FlagValues) -> None:
-    define = options.definer(values)
-    define(flags.DEFINE_float, "variance", VARIANCE, "The share of variance to keep.")
-    define(flags.DEFINE_bool, "rows_are_samples", False, "Accept matrices that seem transposed.")
-    define(flags.DEFINE_string, "layer", None, "For files from `embed`: a layer, or one for each.")
+FLAGS: Flags = {
+    "variance": (VARIANCE, "The share of variance to keep."),
+    "rows_are_samples": (False, "Accept matrices that seem transposed."),
+    "layer": (str, "For files from `embed`: a layer, or one for each."),
+}
 
 
 def run(values: flags.FlagValues, *files: str) -> options.Result:
@@ -23,7 +24,6 @@ def run(values: flags.FlagValues, *files: str) -> options.Result:
 
     from langdims_jax.hardware.compilation import enable_compilation_cache
     from langdims_jax.store.files import open_array
-    from langdims_jax.typology.svcca import svcca
     from langdims_jax.typology.vectors import aligned_rows
 
     paths = list(map(options.as_path, files))
@@ -42,7 +42,7 @@ def run(values: flags.FlagValues, *files: str) -> options.Result:
         rows = aligned_rows(paths, list(map(len, arrays)))
         arrays = [array[each] for array, each in zip(arrays, rows, strict=True)]
     is_sure = values.rows_are_samples or bool(layers)
-    found = svcca(arrays[0], arrays[1], values.variance, names=files, rows_are_samples=is_sure)
+    found = ld.svcca(arrays[0], arrays[1], values.variance, names=files, rows_are_samples=is_sure)
     return dataclasses.asdict(found) | {"correlations": found.correlations.tolist()}
 
 

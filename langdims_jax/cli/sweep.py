@@ -4,7 +4,9 @@ import functools
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import options, recipe_flags
+from langdims_jax.cli.flag_table import Alias, Flags
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
 from langdims_jax.steering.methods import method_names
@@ -25,44 +27,29 @@ _NUMBER_AXES = {
 _SHOWN_ROWS = 30
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values)
-    recipe_flags.define_flags(values, template="paper")
-    define, text, integer = options.definer(values), flags.DEFINE_string, flags.DEFINE_integer
-    listed, boolean = flags.DEFINE_list, flags.DEFINE_bool
-    define(text, "out", None, "The folder for results.csv, generations.jsonl and report.html.")
-    define(
-        listed, "test", None, "Corpora, tables, flores200, iwslt17, wmt or other sacrebleu sets."
-    )
-    define(
-        integer, "test_sentences", None, "From each set. Default: 100 of a public one, else all."
-    )
-    define(
-        listed, "validation", None, "Sets to choose settings on. Default: held out of the corpus."
-    )
-    define(text, "source_field", Task.source_field, "A test table's column for {source}.")
-    define(text, "reference_field", Task.reference_field, "A test table's column of right answers.")
-    define(text, "lid_model", None, "A fastText model such as lid.176.bin. Default: lid.176.ftz.")
-    define(listed, "methods", None, f"Default: all of {', '.join(method_names())}.")
-    define(
-        listed,
-        "settings",
-        None,
-        "parallel, monolingual. Default: parallel; with all methods, both.",
-    )
-    flags.DEFINE_alias("setting", "settings", values, module_name=__name__)
-    for name, (_, explanation) in _NUMBER_AXES.items():
-        define(text, name, None, explanation)
-    define(
-        boolean,
-        "select",
-        None,
+FLAGS: Flags = {
+    **options.model_flags(),
+    **recipe_flags.flags_with(template="paper"),
+    "out": (str, "The folder for results.csv, generations.jsonl and report.html."),
+    "test": (list, "Corpora, tables, flores200, iwslt17, wmt or other sacrebleu sets."),
+    "test_sentences": (int, "From each set. Default: 100 of a public one, else all."),
+    "validation": (list, "Sets to choose settings on. Default: held out of the corpus."),
+    "source_field": (Task.source_field, "A test table's column for {source}."),
+    "reference_field": (Task.reference_field, "A test table's column of right answers."),
+    "lid_model": (str, "A fastText model such as lid.176.bin. Default: lid.176.ftz."),
+    "methods": (list, f"Default: all of {', '.join(method_names())}."),
+    "settings": (list, "parallel, monolingual. Default: parallel; with all methods, both."),
+    "setting": (Alias("settings"), ""),
+    **{name: (str, text) for name, (_, text) in _NUMBER_AXES.items()},
+    "select": (
+        bool,
         "Choose settings on validation sentences. Default: unless layers and alphas are listed.",
-    )
-    define(boolean, "adaptive", Grid.adaptive, "While choosing, drop hopeless settings early.")
-    define(integer, "budget", None, "Settings for each method to try. Default: 15 without lists.")
-    define(boolean, "generate", True, "With --nogenerate, only find and compare dimensions.")
-    options.define_decoding_flags(values, PAPER_DECODING)
+    ),
+    "adaptive": (Grid.adaptive, "While choosing, drop hopeless settings early."),
+    "budget": (int, "Settings for each method to try. Default: 15 without lists."),
+    "generate": (True, "With --nogenerate, only find and compare dimensions."),
+    **options.decoding_flags(PAPER_DECODING),
+}
 
 
 def choices(values: flags.FlagValues) -> tuple[Task, Grid, Recipe, Decoding]:
@@ -85,16 +72,14 @@ def run(values: flags.FlagValues) -> options.Result:
 
     from tqdm import tqdm
 
-    from langdims_jax.report.steering import write_report
     from langdims_jax.steering.search.corpora import language_codes, open_corpus
     from langdims_jax.steering.search.search import TEST
     from langdims_jax.steering.sweeps.results import results
-    from langdims_jax.steering.sweeps.run import sweep
 
     codes = language_codes(values.langs)
     methods = grid.methods or method_names()
     corpus = open_corpus(values.corpus, codes, recipe, methods, values.split)
-    folder = sweep(
+    folder = ld.sweep(
         options.open_model(values),
         corpus,
         task,
@@ -107,7 +92,7 @@ def run(values: flags.FlagValues) -> options.Result:
         progress=functools.partial(tqdm, unit="prompt", mininterval=1),
     )
     tested = [row for row in results(folder, [TEST]) if row["chosen"] or not folder.selects]
-    return {"out": str(folder.path), "report": str(write_report(folder)), "results": tested}
+    return {"out": str(folder.path), "report": str(ld.write_report(folder)), "results": tested}
 
 
 def render(result: options.Result) -> str:

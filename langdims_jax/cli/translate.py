@@ -2,22 +2,24 @@
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import generations, options
+from langdims_jax.cli.flag_table import Flags
 
 render = generations.render
 _SEARCH = ("max_new_tokens", "num_beams", "length_penalty")
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values)
-    generations.define_flags(values)
-    define, integer = options.definer(values), flags.DEFINE_integer
-    define(flags.DEFINE_string, "source_field", None, "Default: prompt, source or the language.")
-    define(flags.DEFINE_string, "prefix", None, "Put before each text. Default: the task token.")
-    define(integer, "max_new_tokens", None, "The longest output. Default: the model's, or 128.")
-    define(integer, "num_beams", None, "1 is greedy. Default: the model's, or 1.")
-    define(flags.DEFINE_float, "length_penalty", None, "Above 0, beams favour longer outputs.")
-    define(integer, "batch_size", None, "Texts decoded together. The default suits the device.")
+FLAGS: Flags = {
+    **options.model_flags(),
+    **generations.FLAGS,
+    "source_field": (str, "Default: prompt, source or the language."),
+    "prefix": (str, "Put before each text. Default: the task token."),
+    "max_new_tokens": (int, "The longest output. Default: the model's, or 128."),
+    "num_beams": (int, "1 is greedy. Default: the model's, or 1."),
+    "length_penalty": (float, "Above 0, beams favour longer outputs."),
+    "batch_size": (int, "Texts decoded together. The default suits the device."),
+}
 
 
 def run(values: flags.FlagValues) -> options.Result:
@@ -25,10 +27,9 @@ def run(values: flags.FlagValues) -> options.Result:
 
     from langdims_jax.data.languages import closest_names
     from langdims_jax.finetune.translation import Translation, source_language
-    from langdims_jax.runtime.translate.model import TranslationModel
     from langdims_jax.store.identity import digest
 
-    model = TranslationModel(values.model, **options.model_options(values))
+    model = ld.TranslationModel(values.model, **options.model_options(values))
     given = values.source_field
     columns, lang = ([given], None) if given else (["prompt", "source"], source_language(model))
     rows, texts = generations.read_rows(values, columns, lang), []

@@ -2,7 +2,9 @@
 
 from absl import flags
 
+import langdims_jax as ld
 from langdims_jax.cli import options
+from langdims_jax.cli.flag_table import Flags, Repeated
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.typology.analysis import (
     ACCELERATOR_DRAWS,
@@ -12,31 +14,28 @@ from langdims_jax.typology.analysis import (
     Analysis,
 )
 
-
-def define_flags(values: flags.FlagValues) -> None:
-    options.define_model_flags(values)
-    define, text, several = options.definer(values), flags.DEFINE_string, flags.DEFINE_multi_string
-    define(text, "other_model", None, "A second model, to compare with --model.")
-    options.define_vector_flags(values)
-    define(text, "wals", None, "A folder of CLDF tables, wals to download them, or sample.")
-    define(text, "out", None, "A folder for the tables and report.html.")
-    define(several, "embeddings", None, "A folder from `embed` to reuse; again for --other_model.")
-    define(text, "layers", None, "A list, a range or all. Default: the last on a CPU, else all.")
-    define(flags.DEFINE_list, "features", None, "Such as 81A. Default: those of --group, or all.")
-    define(several, "group", None, "NAME=1A,2A: a group in place of a WALS area; repeatable.")
-    define(several, "match", None, "LANG=CODE: the WALS code of a language; repeatable.")
-    define(flags.DEFINE_bool, "strict", False, "Drop features that have a one-language value.")
-    define(flags.DEFINE_float, "variance", VARIANCE, "The share of variance that SVCCA keeps.")
-    define(
-        flags.DEFINE_integer,
-        "draws",
-        None,
+FLAGS: Flags = {
+    **options.model_flags(),
+    "other_model": (str, "A second model, to compare with --model."),
+    **options.VECTORS,
+    "wals": (str, "A folder of CLDF tables, wals to download them, or sample."),
+    "out": (str, "A folder for the tables and report.html."),
+    "embeddings": (Repeated(), "A folder from `embed` to reuse; again for --other_model."),
+    "layers": (str, "A list, a range or all. Default: the last on a CPU, else all."),
+    "features": (list, "Such as 81A. Default: those of --group, or all."),
+    "group": (Repeated(), "NAME=1A,2A: a group in place of a WALS area; repeatable."),
+    "match": (Repeated(), "LANG=CODE: the WALS code of a language; repeatable."),
+    "strict": (False, "Drop features that have a one-language value."),
+    "variance": (VARIANCE, "The share of variance that SVCCA keeps."),
+    "draws": (
+        int,
         f"Shuffles of each feature, or 0. Default: {CPU_DRAWS} on a CPU, else {ACCELERATOR_DRAWS}.",
-    )
-    define(flags.DEFINE_bool, "within_families", False, "Also shuffle within each family.")
-    define(flags.DEFINE_integer, "seed", 0, "Seeds the shuffles and t-SNE.")
-    define(text, "tsne_features", None, f"What t-SNE shows. Default: {','.join(PICTURED)}.")
-    define(text, "tsne_layers", None, "Its layers. Default: four, evenly spaced.")
+    ),
+    "within_families": (False, "Also shuffle within each family."),
+    "seed": (0, "Seeds the shuffles and t-SNE."),
+    "tsne_features": (str, f"What t-SNE shows. Default: {','.join(PICTURED)}."),
+    "tsne_layers": (str, "Its layers. Default: four, evenly spaced."),
+}
 
 
 def analysis_from(values: flags.FlagValues) -> Analysis:
@@ -59,13 +58,10 @@ def run(values: flags.FlagValues) -> options.Result:
     analysis = analysis_from(values)
     tsne_layers = options.numbers("tsne_layers", values.tsne_layers or "", int)
 
-    from langdims_jax.report.typology import write_typology_report
     from langdims_jax.runtime.states.encoder_model import open_any_model
     from langdims_jax.typology.design import feature_ids
-    from langdims_jax.typology.study import study_typology
-    from langdims_jax.typology.wals import read_wals
 
-    wals, given = read_wals(values.wals), values.tsne_features
+    wals, given = ld.read_wals(values.wals), values.tsne_features
     pictured = None if given is None else feature_ids(wals, given.split(","))
     models = [options.open_any_model(values)]
     if values.other_model:
@@ -73,7 +69,7 @@ def run(values: flags.FlagValues) -> options.Result:
         models.append(open_any_model(values.other_model, **shared))
     for layer in tsne_layers:
         require_range("A t-SNE layer", layer, 0, min(model.config.layers for model in models))
-    study = study_typology(
+    study = ld.study_typology(
         models[0],
         values.corpus,
         wals,
@@ -87,7 +83,7 @@ def run(values: flags.FlagValues) -> options.Result:
     )
     return {
         "out": str(study.path),
-        "report": str(write_typology_report(study, pictured, tsne_layers)),
+        "report": str(ld.write_typology_report(study, pictured, tsne_layers)),
         "languages": [language.name for language in study.design.languages],
         "features": len(study.design.features),
         "groups": study.groups,
