@@ -106,6 +106,7 @@ def test_mapped_tensors_equal_the_librarys(tmp_path):
 
 def test_options_that_change_no_arithmetic_are_ignored(folder, tiny):
     harmless = {"model_name": "x", "auto_map": {"AutoModel": "a.B"}, "num_beams": 4, "author": "x"}
+    harmless |= {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
     harmless |= {"repetition_penalty": 1.1, "cache_implementation": "static", "hidden_act": "swish"}
     harmless |= {"use_flash_attn": True, "attention_probs_dropout_prob": 0.1, "use_mrope": False}
     edit_config(folder, **harmless, use_sliding_window=True, max_window_layers=4)
