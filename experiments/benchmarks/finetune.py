@@ -1,4 +1,4 @@
-"""Training beside transformers' Seq2SeqTrainer, and `translate` beside its `generate`.
+"""Training beside transformers' Seq2SeqTrainer, and `translate` beside `generate` or CTranslate2.
 
     python experiments/benchmarks/finetune.py
 
@@ -6,6 +6,7 @@ Training is at mT5's shape with random weights, and XLM-R's vocabulary stands in
 sentences have their real lengths. Every run is a fresh process.
 """
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -25,8 +26,13 @@ flags.DEFINE_string("model", "google/flan-t5-small", "The model that translates.
 flags.DEFINE_string("prefix", "translate English to German: ", "Its task.")
 flags.DEFINE_integer("texts", 256, "How many sentences it translates.")
 flags.DEFINE_list("beams", "1,4", "The searches to time.")
-flags.DEFINE_list("peer_rows", "64,128", "transformers runs at each; the best counts.")
+flags.DEFINE_list("peers", "transformers", "What else translates; also ctranslate2.")
+flags.DEFINE_list("peer_rows", "64,128", "A peer runs at each; the best counts.")
 flags.DEFINE_list("parts", "train,trim,peer,translate", "Which measurements to make.")
+_TRANSLATORS = {
+    "transformers": "finetune_sides.generate",
+    "ctranslate2": "finetune_sides.ctranslate",
+}
 
 
 def compare_training(folder: Path) -> None:
@@ -54,9 +60,11 @@ def compare_translation(folder: Path, beams: int) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for label in ("langdims, empty caches", "langdims"):
             ours = show(label, spawn("finetune_sides.translate", folder, cache, **job, beams=beams))
-    for rows in map(int, FLAGS.peer_rows):
-        peer = spawn("finetune_sides.generate", folder, "", **job, beams=beams, size=rows // beams)
-        show(f"transformers, batch {rows // beams}", peer)
+    if "ctranslate2" in FLAGS.peers:
+        spawn("finetune_sides.convert", folder, "", model=FLAGS.model)
+    for name, rows in itertools.product(FLAGS.peers, map(int, FLAGS.peer_rows)):
+        peer = spawn(_TRANSLATORS[name], folder, "", **job, beams=beams, size=rows // beams)
+        show(f"{name}, batch {rows // beams}", peer)
         same = sum(map(str.__eq__, ours["outputs"], peer["outputs"], strict=True))
         print(
             f"    whole process {peer['process'] / ours['process']:.2f}x; {same} outputs identical"

@@ -1,6 +1,7 @@
 """The sides of the fine-tuning benchmarks. Each runs in a process of its own."""
 
 import json
+import os
 import random
 import time
 from pathlib import Path
@@ -178,3 +179,48 @@ def generate(
 
     outputs, seconds = timed(run, 1)
     return {"seconds": seconds, "outputs": outputs, "device_peak_bytes": torch_peak_bytes()}
+
+
+def convert(folder: Path, model: str) -> dict:
+    import ctranslate2
+    import transformers
+
+    ctranslate2.converters.TransformersConverter(model).convert(str(folder / "ct2"), force=True)
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder / "ct2")
+    return {}
+
+
+def ctranslate(
+    folder: Path,
+    model: str,
+    prefix: str,
+    corpus: str,
+    langs: list,
+    texts: int,
+    dtype: str,
+    beams: int,
+    size: int,
+) -> dict:
+    """On the converted model, with every core. It sorts by length itself."""
+    import ctranslate2
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "ct2/tokenizer.json"))
+    translator = ctranslate2.Translator(
+        str(folder / "ct2"), compute_type=dtype, intra_threads=os.process_cpu_count()
+    )
+    sources = [prefix + pair.target for pair in _shuffled(corpus, langs)[:texts]]
+
+    def run() -> list[str]:
+        results = translator.translate_batch(
+            [each.tokens for each in tokenizer.encode_batch(sources)],
+            max_batch_size=size,
+            beam_size=beams,
+            max_decoding_length=_MAX_NEW_TOKENS,
+        )
+        return tokenizer.decode_batch(
+            [list(map(tokenizer.token_to_id, each.hypotheses[0])) for each in results]
+        )
+
+    outputs, seconds = timed(run, 1)
+    return {"seconds": seconds, "outputs": outputs}

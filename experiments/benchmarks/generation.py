@@ -18,6 +18,8 @@ from processes import show, spawn
 FLAGS = flags.FLAGS
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hub id or a folder.")
 flags.DEFINE_string("corpus", "flores200", "FLORES-200, by name or as a folder.")
+flags.DEFINE_string("texts", None, "A file of English sentences, in place of FLORES devtest.")
+flags.DEFINE_list("tokens", None, "With --texts, the shortest and the longest prompt to join.")
 flags.DEFINE_integer("layer", 23, "The layer to edit in --model.")
 flags.DEFINE_float("alpha", 0.3, "The alpha for --model; beside llama.cpp, DiffMean's is 1.")
 flags.DEFINE_string("llama_server", None, "llama.cpp's server program, to be the peer.")
@@ -64,7 +66,11 @@ def main(_: list[str]) -> None:
         folder = Path(FLAGS.folder or scratch)
         folder.mkdir(exist_ok=True)
         if not (folder / "workload.json").exists():
-            names = ["shape"] if FLAGS.shape else ["model", "corpus", "layer", "alpha"]
+            names = (
+                ["shape"]
+                if FLAGS.shape
+                else ["model", "corpus", "layer", "alpha", "texts", "tokens"]
+            )
             maker = "workload.synthetic" if FLAGS.shape else "workload.real"
             arguments = {name: FLAGS[name].value for name in names}
             if FLAGS.llama_server:

@@ -20,6 +20,7 @@ from langdims_jax.store.cache import cache_folder
 FLAGS = flags.FLAGS
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hub id or a folder.")
 flags.DEFINE_string("corpus", "flores200", "FLORES-200, by name or as a folder.")
+flags.DEFINE_string("texts", None, "A file of English sentences, in place of FLORES devtest.")
 flags.DEFINE_string("template", "paper", "The prompt.")
 flags.DEFINE_enum("shape", None, workload.SHAPES, "Random weights of this shape, not --model.")
 flags.DEFINE_string("dtype", "float32", "The precision of all sides.")
@@ -80,9 +81,8 @@ def compare(folder: Path, cache: str) -> None:
         f"last job {min(run['seconds'][-1] for run in peers) / ours['seconds'][-1]:.2f}x; "
         f"{same} outputs identical"
     )
-    for label, to_limit in (("128 tokens", True), ("to an end token", False))[
-        : 2 - bool(FLAGS.shape)
-    ]:
+    endings = [("128 tokens", True), ("to an end token", False)][: 2 - bool(FLAGS.shape)]
+    for label, to_limit in endings if FLAGS.sample else ():
         way = {"batch_size": 1, "sample": FLAGS.sample, "to_limit": to_limit}
         run = show(
             f"{FLAGS.sample} singly, {label}",
@@ -110,7 +110,7 @@ def main(_: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cache:
         folder, names = (
             Path(FLAGS.folder or scratch),
-            ["shape"] if FLAGS.shape else ["model", "corpus", "template"],
+            ["shape"] if FLAGS.shape else ["model", "corpus", "template", "texts"],
         )
         cache = cache if "cold" in FLAGS.parts else str(cache_folder(""))
         arguments = {name: FLAGS[name].value for name in names}

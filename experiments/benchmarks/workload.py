@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,19 +34,37 @@ def real(
     alpha: float,
     template: str = "plain",
     method: str = "paper",
+    texts: str | None = None,
+    tokens: list[str] | None = None,
 ) -> dict:
-    """FLORES devtest sentences in a template, steered into French."""
+    """FLORES devtest sentences or the lines of `texts` in a template, steered into French.
+
+    With `tokens`, lines are joined into sources whose lengths span that range.
+    """
     import langdims_jax as ld
 
     loaded = ld.load_model(model)
     control = ld.find_control(loaded, corpus, "fr", ld.Recipe(method, layer=layer, alpha=alpha))
     control.save(folder / "control.safetensors")
     test = ld.read_corpus(corpus, ["en", "fr"], split="devtest")
-    pairs = random.Random(0).sample(test.pairs("en", "fr"), count)
+    lines = Path(texts).read_text("utf-8").splitlines() if texts else []
+    if tokens:
+        pieces = zip(lines, map(len, loaded.encode(lines)), strict=True)
+        lines = [_join(pieces, size) for size in np.linspace(*map(int, tokens), count)]
+    pairs = random.Random(0).sample([(x, x) for x in lines] or test.pairs("en", "fr"), count)
     rows = (json.dumps({"en": source, "fr": reference}) for source, reference in pairs)
     (folder / "test.jsonl").write_text("\n".join(rows))
     prompts = [ld.fill_template(template, source) for source, _ in pairs]
     return {"model": str(loaded.checkpoint.folder), "prompts": prompts, "lengths": None}
+
+
+def _join(pieces: Iterator[tuple[str, int]], size: float) -> str:
+    lines = []
+    while size > 0:
+        line, tokens = next(pieces)
+        lines.append(line)
+        size -= tokens
+    return " ".join(lines)
 
 
 def synthetic(folder: Path, shape: str, count: int) -> dict:
