@@ -14,7 +14,7 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import run
-from langdims_jax.hardware import devices
+from langdims_jax.hardware import compilation
 from langdims_jax.store.lock import locked
 from tests.scale.jobs import assert_agree
 
@@ -81,7 +81,7 @@ def test_a_cut_compiled_program_is_removed_and_whole_ones_stay(tiny, tmp_path):
     program = next(Path(jax.config.jax_compilation_cache_dir).glob("*-cache")).read_bytes()
     for content in (program[:-9], b""):
         whole.write_bytes(program), cut.write_bytes(content)
-        devices._remove_cut_programs(tmp_path)
+        compilation._remove_cut_programs(tmp_path)
         assert (whole.exists(), cut.exists()) == (True, False)
 
 

@@ -89,6 +89,9 @@ class Checkpoints:
             time.monotonic(),
             {"state": state, "progress": dataclasses.asdict(progress)},
         )
+        if buckets.original(str(self._folder)) != str(self._folder):
+            # A run whose working copy shows no result would remove its record when it fails.
+            (self._folder / str(len(progress.losses))).mkdir(parents=True, exist_ok=True)
         buckets.flush()  # a checkpoint counts on the best epoch's weights being stored
         self._store.save_checkpointables(len(progress.losses), content, force=True)
         self._saved_at = time.monotonic()

@@ -60,7 +60,7 @@ def assert_matches_transformers(name, pairs):
     expected_loss.backward()
 
     hand = jax.tree.map(lambda x: x[0, 0], ours.batch(range(len(pairs))))
-    forward = jax.jit(lambda weights, x: ours.blueprint.model(weights)(x.source, x.target))
+    forward = jax.jit(lambda weights, x: ours.blueprint.model(weights).packed(x.source, x.target))
     logits = np.asarray(forward(ours.weights, hand))[hand.shares > 0]
     assert relative_error(logits, expected_logits.detach().numpy()) < 1e-4
     loss, gradients = ours.gradients()

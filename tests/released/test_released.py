@@ -57,7 +57,8 @@ def test_a_sweep_grows_and_its_rows_are_judged_by_one_rule(cli):
     before = rows(path)
     path.write_text("".join(json.dumps(row | {"success": True}) + "\n" for row in before))
     assert len(cli(*COMMANDS["sweep"], "--alphas=1,2,3")["results"]) == 3
-    assert all(row in rows(path) for row in before)
+    after = [{key: row[key] for key in row if key != "usable"} for row in rows(path)]
+    assert all(row in after for row in before)
 
 
 def test_a_checkpoint_of_version_2_resumes(cli, monkeypatch):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from langdims_jax.finetune.loop import Checkpoints
 from langdims_jax.finetune.stage import Trainee
 from tests.scale.jobs import assert_agree, lines
 
@@ -72,6 +73,20 @@ def test_generation_resumes_on_other_devices_after_the_writer_is_killed(
     assert len(lines(tmp_path / "generate")) < 40
     assert cli(*command, "--mesh=1x1")["resumed"] == 40
     assert_agree("generate", on_one_device, tmp_path)
+
+
+def test_training_in_a_bucket_resumes_after_an_error(jobs, cli, refused, tmp_path, monkeypatch):
+    command, save = jobs.commands(f"file://{tmp_path}", "1x1")["finetune"], Checkpoints.save
+
+    def fail(*arguments):
+        save(*arguments)
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", fail)
+        assert "Out of memory" in refused(*command)
+    monkeypatch.setattr(Trainee, "load", None)  # only the checkpoint can supply the weights
+    assert cli(*command)["n"] > 0
 
 
 def test_training_resumes_on_other_devices_after_a_follower_is_killed(

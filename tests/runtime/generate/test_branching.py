@@ -56,7 +56,7 @@ def test_sharing_lower_layers_changes_no_output(
     model, waves = ld.load_model(tiny_folder, dtype="float32", mesh=f"1x{devices}"), []
     if slots:
         monkeypatch.setattr(
-            model_runner, "free_bytes", lambda mesh: slots * 16 * model.runner.key_bytes
+            kv_cache, "free_bytes", lambda mesh: slots * 16 * model.runner.key_bytes
         )
     read = scheduler.read_branching
     monkeypatch.setattr(scheduler, "read_branching", lambda *args: waves.append(read(*args)))
