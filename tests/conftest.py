@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 
@@ -6,7 +7,10 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import run
-from langdims_jax.runtime import replicas
+from langdims_jax.hardware.step_sizes import step_sizes_for
+from langdims_jax.runtime import model_runner, replicas
+from langdims_jax.runtime.scheduler import Scheduler
+from langdims_jax.runtime.translate import runner
 from tests.helpers import Oracle, make_checkpoint
 from tests.scale.jobs import jobs  # noqa: F401
 from tests.studies import bert, corpus, wals  # noqa: F401
@@ -29,6 +33,34 @@ def private_cache(tmp_path_factory):
 def one_copy(monkeypatch):
     """Every copy of a model compiles anew, so only the tests of scale share prompts out."""
     monkeypatch.setattr(replicas, "_FEWEST_ROWS", 10**6)
+
+
+@pytest.fixture
+def use_sizes(monkeypatch):
+    """Gives the models that are loaded next the step sizes of some backend, with changes."""
+
+    def use(backend=None, **changes):
+        def sizes(dtype):
+            return dataclasses.replace(step_sizes_for(dtype, backend), **changes)
+
+        for module in (model_runner, runner):
+            monkeypatch.setattr(module, "step_sizes_for", sizes)
+
+    return use
+
+
+@pytest.fixture
+def limit_cache(monkeypatch):
+    """Leaves a model room for so many tokens, and returns the list of seats that get pre-empted."""
+
+    def limit(model, slots):
+        runner, preempted, preempt = model.runner, [], Scheduler._preempt
+        room = slots * len(runner._windows) * runner.slot_bytes
+        monkeypatch.setattr(runner, "_room", lambda: room)
+        monkeypatch.setattr(Scheduler, "_preempt", lambda *x: preempted.append(preempt(*x)))
+        return preempted
+
+    return limit
 
 
 @pytest.fixture(scope="session")

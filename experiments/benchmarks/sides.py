@@ -195,7 +195,7 @@ def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
     import dataclasses
 
     import langdims_jax as ld
-    from langdims_jax.runtime.generate.scheduler import complete
+    from langdims_jax.runtime.generate.completing import complete
     from langdims_jax.steering.generation import specs_for, steered_requests
 
     name, prompts, lengths, _ = workload.load(folder, count)
@@ -226,7 +226,8 @@ def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
 def decoding(folder: Path, dtype: str) -> dict:
     """Seconds of a decode step, and the bytes that it must read: weights, keys and values."""
     import langdims_jax as ld
-    from langdims_jax.runtime.generate.scheduler import Request, complete
+    from langdims_jax.runtime.generate.completing import complete
+    from langdims_jax.runtime.generate.requests import Request
 
     model, steps = ld.load_model(workload.load(folder, 1).model, dtype=dtype), []
     config, short, long = model.config, 16, 112

@@ -27,7 +27,7 @@ flags.DEFINE_list("peer_batch_sizes", "16,64", "transformers runs at each; the b
 flags.DEFINE_string("study", None, "The output of `langdims typology`.")
 flags.DEFINE_string("embeddings", None, "Its vectors, if they are not inside it.")
 flags.DEFINE_list("svcca_peers", "numpy,numpy_threads", "Also torch_svd and torch_eigh.")
-flags.DEFINE_list("parts", "cold,embed,svcca,scaling", "Which to measure; also fused.")
+flags.DEFINE_list("parts", "cold,embed,svcca,scaling", "Which to measure.")
 flags.DEFINE_integer("repeats", 1, "Jobs a process; later ones show the speed after warm-up.")
 
 
@@ -58,8 +58,6 @@ def compare_embedding(folder: Path) -> None:
         f"transformers, batch {size}": ("typology_sides.transformers", {"batch_size": int(size)})
         for size in FLAGS.peer_batch_sizes
     }
-    if "fused" in FLAGS.parts:
-        peers["langdims, fused attention"] = "typology_sides.embed", {"fused": True}
     race("typology_sides.embed", peers, folder, job)
 
 

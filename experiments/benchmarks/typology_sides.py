@@ -26,11 +26,9 @@ def embed(
     sentences: int,
     dtype: str,
     repeats: int,
-    fused: bool = False,
 ) -> dict:
     import langdims_jax as ld
 
-    os.environ["LANGDIMS_FUSED_ATTENTION"] = str(int(fused))
     compiling, loaded = watch_compiling(), ld.load_encoder(model, dtype=dtype)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         outs = [f"{scratch}/{number}" for number in range(repeats)]

@@ -14,7 +14,7 @@ from langdims_jax.models.loading.tokenizer import shorten
 from langdims_jax.runtime.replicas import deal, spread
 from langdims_jax.runtime.translate.beams import BeamSearch
 from langdims_jax.runtime.translate.model import TranslationModel
-from langdims_jax.runtime.translate.scheduler import search_all
+from langdims_jax.runtime.translate.scheduler import TranslationScheduler
 from langdims_jax.store.files import Fields
 from langdims_jax.store.generations import LENGTH, STOP, Output
 from langdims_jax.store.identity import digest
@@ -96,11 +96,15 @@ class Translation:
         if batch_size is not None:
             require_range("batch_size", batch_size, 1, 4096)
         indices = range(len(self._sources)) if indices is None else indices
+        if not indices:
+            return
         hosts.require_same("their texts", lambda: [self._sources[index] for index in indices])
 
         def search(replica: TranslationModel, share: list[int]) -> Iterator[tuple[int, str, str]]:
             sources = [self._sources[index] for index in share]
-            for number, tokens in search_all(replica, sources, self._search, batch_size):
+            for number, tokens in TranslationScheduler(
+                replica.runner, sources, self._search, batch_size
+            ).run():
                 reason = STOP if tokens[-1] == replica.config.end_token else LENGTH
                 yield share[number], replica.tokenizer.output_text(tokens), reason
 

@@ -14,9 +14,12 @@ from langdims_jax.hardware.step_sizes import StepSizes
 from langdims_jax.store.cache import cache_folder
 
 
-def into_stages(blocks: list[Any], sizes: StepSizes) -> list[list[Any]]:
-    """Equal runs of blocks, so that one program serves them all."""
+def into_stages(blocks: list[Any], sizes: StepSizes, even: bool = True) -> list[list[Any]]:
+    """Equal runs of blocks, so that one program serves them all. Unless they must be `even`, the
+    last is shorter where equal ones would take too many calls."""
     span = max(n for n in range(1, sizes.layers_per_call + 1) if len(blocks) % n == 0)
+    if not even and 2 * span <= sizes.layers_per_call:
+        span = sizes.layers_per_call
     return [blocks[start : start + span] for start in range(0, len(blocks), span)]
 
 

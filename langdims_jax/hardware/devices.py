@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.hardware import host_memory
 from langdims_jax.hardware.mesh_shape import MeshShape
 
 MODEL_AXIS = "model"
@@ -58,15 +58,13 @@ def put(tree: Any, sharding: NamedSharding) -> Any:
 def device_bytes() -> int:
     """A device's whole memory. CPU devices share the host's."""
     stats = jax.local_devices()[0].memory_stats()
-    return (
-        stats["bytes_limit"] if stats else psutil.virtual_memory().total // jax.local_device_count()
-    )
+    return stats["bytes_limit"] if stats else host_memory.total_bytes() // jax.local_device_count()
 
 
 def free_bytes(mesh: Mesh) -> int:
     """Over the mesh. Hosts that share it get one answer, so that they choose the same sizes."""
     stats = [device.memory_stats() for device in mesh.local_devices]
-    each = psutil.virtual_memory().available // len(stats)
+    each = host_memory.available_bytes() // len(stats)
     if all(stats):
         each = min(device["bytes_limit"] - device["bytes_in_use"] for device in stats)
     if len(stats) < mesh.size:
@@ -83,7 +81,7 @@ def cache_share(backend: str) -> float:
 def choose_dtype(name: str | None, parameters: int) -> jnp.dtype:
     """By default bfloat16, except on a CPU that only emulates it and has room for float32."""
     if name is None:
-        roomy = 4 * parameters < psutil.virtual_memory().total / 2
+        roomy = 4 * parameters < host_memory.total_bytes() / 2
         emulated = jax.default_backend() == "cpu" and not _cpu_has_bfloat16()
         name = "float32" if emulated and roomy else "bfloat16"
     if name not in ("float32", "bfloat16"):

@@ -1,7 +1,7 @@
 """How work is cut into steps on each kind of device."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,19 @@ import jax.numpy as jnp
 class StepSizes:
     """How work is cut into steps. Each size is a compiled shape."""
 
-    decode: tuple[int, ...]  # rows of a decode step; the last is the default batch size
-    prefill: tuple[int, ...]  # prompt tokens of a prefill step
-    tile: int  # prompt tokens that attend together
-    min_keys: int  # the narrowest slot table
-    key_chunk: int  # keys gathered at a time
+    decode: tuple[int, ...]  # rows of a step that only decodes; the last is the default batch size
+    prefill: tuple[int, ...]  # tokens of a step that reads prompts too
+    step_cost: int  # tokens that take as long as one more step does
+    page: int  # slots of the cache that are handed out together
+    tile: int  # prompt tokens that attend together, in plain XLA
+    key_chunk: int  # keys that it gathers at a time
     gather_bytes: int  # limit on those gathered keys
     layers_per_call: int
-    lookahead: int  # decode steps launched before the host reads a result
+    lookahead: int  # steps launched before the host reads a result
+    burst: int  # decode steps of one dispatch, where the host would be the limit
+    compiles_ahead: bool  # all of a job's shapes, side by side
     encoder: tuple[int, ...]  # tokens of an encoder's step
-    compiler_options: Mapping[str, bool] | None = None
+    compiler_options: dict[str, bool] | None = None
 
 
 def step_sizes_for(dtype: jnp.dtype, backend: str | None = None) -> StepSizes:
@@ -28,32 +31,46 @@ def step_sizes_for(dtype: jnp.dtype, backend: str | None = None) -> StepSizes:
     if backend == "cpu":
         # Every padded row costs arithmetic, so sizes are dense; one block compiles quickly.
         # A bfloat16 product with one row is ten times slower than one with two.
-        small, large = ((1,), ()) if dtype == jnp.float32 else ((), (96, 128))
+        small = (1,) if dtype == jnp.float32 else ()
         return StepSizes(
-            decode=(*small, 2, 4, 8, 16, 24, 32, 48, 64, *large),
+            decode=(*small, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128),
             prefill=(32, 64, 128, 256),
+            step_cost=8,
+            page=1,
             tile=16,
-            min_keys=256,
             key_chunk=32,
             gather_bytes=1 << 20,
             layers_per_call=1,
             lookahead=0,
+            burst=1,
+            compiles_ahead=False,
             encoder=(32, 64, 128, 256, 512),
         )
     # Left to tune its own float32 products, the compiler takes half a minute on a 7B model.
     slow_tuning = backend == "gpu" and dtype == jnp.float32
     return StepSizes(
-        decode=(4, 16, 64, 128, 256),
-        prefill=(128, 2048),
+        decode=(8, 32, 64, 128, 192, 256),
+        prefill=(64, 128, 192, 256, 512, 1024, 2048),
+        step_cost=64,
+        page=16,
         tile=32,
-        min_keys=128,
         key_chunk=512,
         gather_bytes=1 << 30,
-        layers_per_call=4,
+        layers_per_call=8,
         lookahead=1,
+        burst=4,
+        compiles_ahead=True,
         encoder=(8192,),
         compiler_options={"xla_gpu_enable_triton_gemm": False} if slow_tuning else None,
     )
+
+
+def fit_step(wanted: int, sizes: Sequence[int], padding: int, above: int = 0) -> int:
+    """The size that holds `wanted` tokens. If that adds more than `padding` and a tenth, it is the
+    one before, as long as that is `above` so many; the rest waits for the next step."""
+    size = round_up(min(wanted, sizes[-1]), sizes)
+    smaller = [each for each in sizes if above < each <= wanted]
+    return smaller[-1] if smaller and size - wanted > max(padding, size // 10) else size
 
 
 def round_up(size: int, sizes: Sequence[int] = ()) -> int:

@@ -61,6 +61,10 @@ class Dropout:
     def __init__(self, rate: float, key: Array | None) -> None:
         self.rate, self._key, self._calls = rate, key if rate else None, itertools.count()
 
+    @property
+    def is_active(self) -> bool:
+        return self._key is not None
+
     def keys(self, count: int) -> Array | None:
         return None if self._key is None else jax.random.split(self._next(self._key), count)
 

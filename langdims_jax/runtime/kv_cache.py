@@ -1,45 +1,63 @@
-"""The KV cache of decoders and T5: its memory, and who holds which slot."""
+"""The KV cache of decoders and T5, and how much memory it takes."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int
 
 from langdims_jax.errors import InputError
-from langdims_jax.hardware.devices import MODEL_AXIS, cache_share, free_bytes, put, replicated
-from langdims_jax.hardware.step_sizes import round_up, step_sizes_for
-from langdims_jax.models.attention import KeyValues
-from langdims_jax.runtime.paged_attention import SCRATCH_SLOT, storage_type
+from langdims_jax.hardware.devices import cache_share, free_bytes, put, replicated
+from langdims_jax.hardware.step_sizes import StepSizes, round_up
+from langdims_jax.runtime.paged_attention.layout import BY_HEAD, SCRATCH, Stored, storage_type
+from langdims_jax.runtime.steps import StepShape
 
-_Key = tuple[int, int, int]  # the slot before, the token, its edit id
+_FEWEST_SLOTS, _WIDTHS = 4096, [256 << 2 * n for n in range(10)]
+_LONG_PROMPT = 512
+
+
+class Pool(NamedTuple):
+    """The pages of the layers that have one window."""
+
+    window: int | None
+    pages: int
+    most: int  # that one sequence holds at a time
 
 
 @dataclasses.dataclass
 class KVCache:
-    """What each slot holds: a token, and its keys and values at every layer."""
+    """The first pool has no window. A second exists only if some sequence outgrows a window."""
 
-    tokens: Int[Array, " slots"]
-    layers: list[KeyValues]
+    pools: list[Pool]
+    windows: list[int | None]  # by layer
+    tokens: Int[Array, " slots"]  # of the first pool
+    layers: list[Stored]
+    width: int  # pages of the longest sequence
 
 
 class CachingRunner:
     """What the runners share: step sizes, and a cache that one job at a time borrows."""
 
     span: int  # the layers of a stage, which is one compiled call
+    is_tiled = True  # whether a step's shape says how long the tiles of its attention are
 
     def __init__(
-        self, layers: int, heads: int, head_dim: int, mesh: Mesh, dtype: jnp.dtype
+        self,
+        windows: Sequence[int | None],
+        heads: int,
+        head_dim: int,
+        mesh: Mesh,
+        dtype: jnp.dtype,
+        sizes: StepSizes,
     ) -> None:
-        self.sizes, self.key_bytes = step_sizes_for(dtype), heads * head_dim * dtype.itemsize
-        self._layers, self._slot_shape = layers, (heads, head_dim)
+        self.sizes, self.slot_bytes = sizes, 2 * heads * head_dim * dtype.itemsize  # of one layer
+        self._windows, self._slot_shape = windows, (2 * heads, head_dim)
         self._mesh, self._dtype, self._everywhere = mesh, storage_type(dtype), replicated(mesh)
-        self._by_head = NamedSharding(mesh, PartitionSpec(None, MODEL_AXIS, None))
+        self._by_head = NamedSharding(mesh, BY_HEAD)
         self._spare: KVCache | None = None
 
     def put(self, tree: Any) -> Any:
@@ -48,77 +66,76 @@ class CachingRunner:
     def _layers_of(self, stage: int) -> slice:
         return slice(stage * self.span, (stage + 1) * self.span)
 
-    def borrow_cache(self, wanted: int, needed: int) -> KVCache:
-        """A cache of `wanted` slots, or as many as fit in memory but at least `needed`."""
+    def shape_of(self, cache: KVCache, tokens: int, rows: int = 0, prompt: int = 0) -> StepShape:
+        """For at most so many `rows`, and prompts of about that length; 0 if it only decodes."""
+        sizes = self.sizes
+        # Each tile gathers all its keys, so on long prompts larger tiles do less work.
+        tile = sizes.tile * (4 if prompt > _LONG_PROMPT else 1) if prompt and self.is_tiled else 1
+        runs = min(tokens, round_up(rows, sizes.decode[-1:]))
+        return StepShape(tokens, runs, cache.width, len(cache.pools), sizes.page, tile)
+
+    def borrow_cache(self, lengths: Sequence[int], spare_pages: int = 0) -> KVCache:
+        """Room for sequences of all these lengths, or what fits, but at least for the longest."""
+        page, longest = self.sizes.page, max(lengths)
+        windows = [each if each and each < longest else None for each in self._windows]
+        width, each = round_up(longest, _WIDTHS) // page, -(-np.array(lengths) // page)
+        wanted, needed = [], []
+        for window in dict.fromkeys([None, *windows]):
+            most = (window + self.sizes.prefill[-1]) // page + 2 if window else 1 << 30
+            held = np.minimum(each, most)
+            wanted.append(Pool(window, 1 + spare_pages + int(held.sum()), most))
+            needed.append(1 + spare_pages + int(held.max()))
+
         cache, self._spare = self._spare, None
-        if cache is not None and len(cache.tokens) >= wanted:
-            return cache
+        if (
+            cache
+            and cache.windows == windows
+            and all(a.pages >= b.pages for a, b in zip(cache.pools, wanted, strict=True))
+        ):
+            return dataclasses.replace(cache, width=width)
         del cache
-        slot_bytes = 2 * self._layers * self.key_bytes
-        fitting = int(cache_share(jax.default_backend()) * free_bytes(self._mesh)) // slot_bytes
-        if fitting < needed:
-            raise InputError(
-                f"The longest sequence needs {needed * slot_bytes / 1e9:.1f} GB of cache, which "
-                "does not fit in memory. Shorten it, or lower max_new_tokens or any num_beams."
-            )
-        # Sizes are rounded, since the cache's size is part of each compiled shape.
-        grain = round_up(max(wanted, 2048)) // 4
-        slots = -(-wanted // grain) * grain
-        if slots > fitting:
-            slots = max(needed, fitting - fitting % max(1, round_up(fitting) // 8))
-        shape = slots, *self._slot_shape
-        zeros = jax.jit(
-            functools.partial(jnp.zeros, shape, self._dtype), out_shardings=self._by_head
+        costs = np.array([windows.count(pool.window) * page * self.slot_bytes for pool in wanted])
+        pages = _fit(
+            np.array([pool.pages for pool in wanted]), np.array(needed), costs, self._room(), page
         )
-        layers = [KeyValues(zeros(), zeros()) for _ in range(self._layers)]
-        return KVCache(self.put(np.zeros(slots, np.int32)), layers)
+        pools = [pool._replace(pages=count) for pool, count in zip(wanted, pages, strict=True)]
+        layers = [self._allocate(pools[-bool(window)].pages * page) for window in windows]
+        return KVCache(pools, windows, self.put(np.zeros(pages[0] * page, np.int32)), layers, width)
 
     def return_cache(self, cache: KVCache) -> None:
         """Keeps the cache for the next job, which then needs no new memory and no new shapes."""
         self._spare = cache
 
+    def _room(self, promised: int = 0) -> float:
+        return cache_share(jax.default_backend()) * (free_bytes(self._mesh) - promised)
 
-class BlockManager:
-    """Hands out slots. Prompts in flight form a prefix tree, so those that start alike share."""
+    def _allocate(self, slots: int) -> Stored:
+        return jax.jit(_fresh, static_argnums=(0, 1), out_shardings=self._by_head)(
+            (slots, *self._slot_shape), self._dtype
+        )
 
-    def __init__(self, capacity: int) -> None:
-        self._free = list(range(capacity - 1, SCRATCH_SLOT, -1))
-        self._users = [0] * capacity
-        self._slots: dict[_Key, int] = {}
-        self._keys: dict[int, _Key] = {}
 
-    @property
-    def free(self) -> int:
-        return len(self._free)
+def _fresh(shape: tuple[int, ...], dtype: jnp.dtype) -> Stored:
+    """A CPU's memory is taken only as it is written. Kernels read whole pages, which need zeros."""
+    if jax.default_backend() == "cpu":
+        return jax.lax.empty(shape, dtype).at[SCRATCH].set(0)
+    return jnp.zeros(shape, dtype)
 
-    def reserve(
-        self, tokens: Sequence[int], edit_ids: Sequence[int], private: int
-    ) -> tuple[list[int], int] | None:
-        """Slots for `tokens` and `private` more, and how many of them another sequence fills.
 
-        None if the cache has no room yet.
-        """
-        slots = [SCRATCH_SLOT]
-        for token, edit_id in zip(tokens, edit_ids, strict=True):
-            if (slot := self._slots.get((slots[-1], token, edit_id))) is None:
-                break
-            slots.append(slot)
-        shared = len(slots) - 1
-        if len(tokens) - shared + private > len(self._free):
-            return None
-        for token, edit_id in zip(tokens[shared:], edit_ids[shared:], strict=True):
-            key, slot = (slots[-1], token, edit_id), self._free.pop()
-            self._slots[key], self._keys[slot] = slot, key
-            slots.append(slot)
-        slots = slots[1:] + [self._free.pop() for _ in range(private)]
-        for slot in slots:
-            self._users[slot] += 1
-        return slots, shared
-
-    def release(self, slots: Sequence[int]) -> None:
-        for slot in reversed(slots):
-            self._users[slot] -= 1
-            if not self._users[slot]:
-                self._free.append(slot)
-                if key := self._keys.pop(slot, None):
-                    del self._slots[key]
+def _fit(
+    wanted: np.ndarray, needed: np.ndarray, costs: np.ndarray, room: float, page: int
+) -> list[int]:
+    """Each pool's pages. They are rounded, since they are part of each compiled shape."""
+    if needed @ costs > room:
+        raise InputError(
+            f"The longest sequence needs {needed @ costs / 1e9:.1f} GB of cache, which does not "
+            "fit in memory. Shorten it, or lower max_new_tokens or any num_beams."
+        )
+    pages = np.array([round_up(max(each, _FEWEST_SLOTS // page)) for each in wanted.tolist()])
+    if pages @ costs <= room:
+        return pages.tolist()
+    further = np.maximum(pages - needed, 0)
+    fitting = (needed + further * (room - needed @ costs) / (further @ costs)).astype(int).tolist()
+    return np.maximum(
+        needed, [each - each % max(1, round_up(each) // 32) for each in fitting]
+    ).tolist()

@@ -150,17 +150,21 @@ class LanguageModel(Model):
         }
         return Decoder(config, has_head=not config.tied_embeddings), sizes
 
-    @functools.cached_property
+    @property
     def decoder(self) -> Decoder:
-        self._require_room()
-        tensors = self.checkpoint.tensors.renamed(decoder_tensor_name)
-        blueprint = Decoder(self.config, HEAD in tensors.shapes, self.mesh.size)
-        return fill(blueprint, tensors, self.dtype, self.mesh)
+        return self.runner.decoder
 
     @functools.cached_property
     def runner(self) -> ModelRunner:
+        self._require_room()
         enable_compilation_cache()
-        return ModelRunner(self.decoder, self.mesh, self.dtype)
+        tensors, where = (
+            self.checkpoint.tensors.renamed(decoder_tensor_name),
+            (self.dtype, self.mesh),
+        )
+        blueprint = Decoder(self.config, HEAD in tensors.shapes, self.mesh.size)
+        outline = jax.tree.map(lambda weight: weight.abstract(*where), blueprint)
+        return ModelRunner(outline, lambda: fill(blueprint, tensors, *where), self.mesh, self.dtype)
 
     def encode(
         self,
@@ -197,5 +201,5 @@ def load_model(
             default all devices are used, for as many copies as fit.
     """
     model = LanguageModel(name, dtype, revision, mesh=mesh)
-    _ = model.runner
+    _ = model.decoder
     return model

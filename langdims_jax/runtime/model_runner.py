@@ -4,33 +4,40 @@ A step is one call to embed, one call for each few layers and one call to sample
 in their weights, so they share a program, and compile time does not grow with depth.
 """
 
+import concurrent.futures
+import copy
+import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, UInt32
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array, Float, Int
 
 from langdims_jax.hardware.compilation import compile_module, into_stages
-from langdims_jax.models.attention import KeyValues, Window
-from langdims_jax.models.decoder.network import Block, Decoder, DecoderEnds, reach_of, rotations
+from langdims_jax.hardware.step_sizes import round_up, step_sizes_for
+from langdims_jax.models.decoder.network import Decoder, DecoderEnds
 from langdims_jax.models.layers import Rotation
-from langdims_jax.models.sites import Hidden, Intervention, Site, Units
+from langdims_jax.models.sites import Hidden, Intervention, Site
+from langdims_jax.runtime import decoder_programs as programs
+from langdims_jax.runtime.decoder_programs import Latest, States
 from langdims_jax.runtime.kv_cache import CachingRunner, KVCache
-from langdims_jax.runtime.paged_attention import paged_attention, store
+from langdims_jax.runtime.paged_attention.kernels import choose_kernel
 from langdims_jax.runtime.sampling import Sampler
-from langdims_jax.runtime.steps import ON_DEVICE, Step
+from langdims_jax.runtime.steps import Step, StepShape
 
-States = dict[tuple[Site, int], Units]
+_READ_IN_A_MILLISECOND = 3e9  # bytes of weights, on an H100; the host needs as long for a step
 
 
-class Draw(NamedTuple):
-    """For each row of a decode step, where its new token goes and its random key."""
+@dataclasses.dataclass
+class Choosing:
+    """A job's sampler, and the token that each seat was last given, which stays on the device."""
 
-    slots: Int[np.ndarray, " rows"]
-    keys: UInt32[np.ndarray, "rows 2"]
+    sampler: Sampler
+    latest: Latest
 
 
 class Graft(NamedTuple):
@@ -38,37 +45,85 @@ class Graft(NamedTuple):
 
     stage: int  # the first that runs
     hidden: Hidden  # the other step's input to that stage
-    rows: Int[np.ndarray, " tokens"]  # each token's row in `hidden`
-    slots: Int[np.ndarray, " tokens"]  # and its slot there
+    origins: Int[Array, "2 tokens"]  # each token's row in `hidden`, and its slot there
+
+
+class _Weights(NamedTuple):
+    ends: list[Array]
+    stages: list[list[Array]]
 
 
 class ModelRunner(CachingRunner):
-    def __init__(self, decoder: Decoder, mesh: Mesh, dtype: jnp.dtype) -> None:
-        self.config = config = decoder.config
-        super().__init__(
-            config.layers, config.stored_heads(mesh.size), config.head_dim, mesh, dtype
-        )
-        stages = into_stages(list(decoder.blocks), self.sizes)
-        self.span = len(stages[0])
-        self._stages = [jax.tree.leaves(stage) for stage in stages]
-        self._layers_below = self.put([np.int32(n * self.span) for n in range(len(stages) + 1)])
-        self._ends = jax.tree.leaves(decoder.ends)
+    """`outline` is the decoder with shapes for arrays. `load` is called when they are needed."""
 
-        same, by_head = self._everywhere, self._by_head
-        jit = functools.partial(compile_module, compiler_options=self.sizes.compiler_options)
-        self._embed = jit(_embed, decoder.ends, same, donate_argnums=1)
-        self._sample = jit(_sample, decoder.ends, same, donate_argnums=1)
-        self._logits = jit(DecoderEnds.logits, decoder.ends, same)
-        self._stage = jit(
-            _stage, stages[0], (same, by_head, same), donate_argnums=1, static_argnums=7
+    def __init__(
+        self, outline: Decoder, load: Callable[[], Decoder], mesh: Mesh, dtype: jnp.dtype
+    ) -> None:
+        self.config = config = outline.config
+        layers, sizes = range(config.layers), step_sizes_for(dtype)
+        windows = [
+            config.window if not config.windowed or config.windowed[n] else None for n in layers
+        ]
+        super().__init__(
+            windows, config.stored_heads(mesh.size), config.head_dim, mesh, dtype, sizes
         )
-        self._copy = jax.jit(_copy, out_shardings=by_head, donate_argnums=0)
-        self._resume = jax.jit(_resume, out_shardings=same)
+        self._outline, self._load = outline, load
+        self.weight_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(outline))
+        self.outruns_host = self.weight_bytes / mesh.size < _READ_IN_A_MILLISECOND
+        self.kernel = choose_kernel(config, mesh, dtype, sizes)
+        self.is_tiled = self.kernel.name == "xla"
+        stages = into_stages(list(layers), sizes, even=False)
+        self.span, self.stages = len(stages[0]), len(stages)
+        self._compiled_ahead: set[Any] = set()
+
+        same, by_head, options = self._everywhere, self._by_head, sizes.compiler_options
+        jit = functools.partial(compile_module, compiler_options=options)
+        self._embed = jit(programs.embed, outline.ends, same, donate_argnums=1)
+        self._sample = jit(programs.sample, outline.ends, same, donate_argnums=1, static_argnums=6)
+        self._logits = jit(DecoderEnds.logits, outline.ends, same)
+        self._stage = jax.jit(
+            programs.stage_program(jax.tree.structure(outline.blocks[0]), self.kernel),
+            out_shardings=(same, by_head, same),
+            donate_argnums=1,
+            static_argnums=(7, 8),
+            compiler_options=options,
+        )
+        self._burst = jax.jit(
+            self._steps,
+            out_shardings=((by_head, same, same), same),
+            donate_argnums=1,
+            static_argnums=5,
+            compiler_options=options,
+        )
+        self._copy = jax.jit(programs.copy, out_shardings=by_head, donate_argnums=0)
+        self._resume = jax.jit(programs.resume, out_shardings=same)
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return self._load()
+
+    @functools.cached_property
+    def _weights(self) -> _Weights:
+        return self._leaves(self.decoder)
+
+    @functools.cached_property
+    def _layers_below(self) -> list[Int[Array, ""]]:
+        return self.put(
+            [np.int32(min(n * self.span, self.config.layers)) for n in range(self.stages + 1)]
+        )
+
+    def _leaves(self, decoder: Decoder) -> _Weights:
+        stages = into_stages(list(decoder.blocks), self.sizes, even=False)
+        return _Weights(jax.tree.leaves(decoder.ends), list(map(jax.tree.leaves, stages)))
+
+    def _room(self, promised: int = 0) -> float:
+        return super()._room(0 if "decoder" in vars(self) else self.weight_bytes)
 
     def embed(
-        self, cache: KVCache, step: Step, edit: Intervention | None
+        self, cache: KVCache, step: Step, edit: Intervention | None, latest: Latest | None = None
     ) -> tuple[Hidden, list[Rotation]]:
-        hidden, angles, cache.tokens = self._embed(self._ends, cache.tokens, step, edit)
+        ends = self._weights.ends
+        hidden, angles, cache.tokens = self._embed(ends, cache.tokens, step, edit, latest)
         return hidden, angles
 
     def run_stage(
@@ -82,115 +137,165 @@ class ModelRunner(CachingRunner):
         sites: tuple[Site, ...] = (),
     ) -> tuple[Hidden, States]:
         """Runs `span` layers, and also returns their states at `sites`."""
-        weights, below = self._stages[index], self._layers_below[index]
+        weights, below = self._weights.stages[index], self._layers_below[index]
         layers = self._layers_of(index)
         hidden, cache.layers[layers], seen = self._stage(
-            weights, cache.layers[layers], hidden, angles, step, edit, below, sites
+            weights,
+            cache.layers[layers],
+            hidden,
+            angles,
+            step,
+            edit,
+            below,
+            tuple(cache.windows[layers]),
+            sites,
         )
         return hidden, {(site, index * self.span + 1 + n): x for (site, n), x in seen.items()}
 
     def forward(
-        self, cache: KVCache, step: Step, edit: Intervention | None, graft: Graft | None = None
+        self,
+        cache: KVCache,
+        step: Step,
+        edit: Intervention | None,
+        latest: Latest,
+        graft: Graft | None = None,
     ) -> list[Hidden]:
         """Runs a step to the last layer. Returns each stage's input, and the last one's output."""
-        hidden, angles = self.embed(cache, step, edit)
+        hidden, angles = self.embed(cache, step, edit, latest)
         first = graft.stage if graft else 0
         if graft:
-            rows, slots = self.put((graft.rows, graft.slots))
             for layers in map(self._layers_of, range(first)):
-                cache.layers[layers] = self._copy(cache.layers[layers], slots, step.layout.slots)
+                cache.layers[layers] = self._copy(cache.layers[layers], graft.origins, step)
             below = self._layers_below[first]
-            hidden = self._resume(graft.hidden, rows, below, step.edit_ids, edit)
+            hidden = self._resume(graft.hidden, graft.origins, below, step, edit)
         passed = [hidden]
-        for index in range(first, len(self._stages)):
+        for index in range(first, self.stages):
             passed.append(self.run_stage(index, cache, step, edit, passed[-1], angles)[0])
         return passed
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
-        return self._logits(self._ends, hidden)
+        return self._logits(self._weights.ends, hidden)
 
-    def sample(
-        self, cache: KVCache, step: Step, hidden: Hidden, sampler: Sampler, draw: Draw
-    ) -> Int[Array, " rows"]:
-        chosen, cache.tokens = self._sample(self._ends, cache.tokens, step, hidden, sampler, draw)
+    def run(
+        self,
+        cache: KVCache,
+        steps: Sequence[Step],
+        edit: Intervention | None,
+        choosing: Choosing,
+        rows: int,
+    ) -> Int[Array, "steps rows"] | None:
+        """Runs steps of one shape in one upload, and chooses tokens for their first `rows`."""
+        shape = steps[0].shape
+        if not steps[1:]:
+            # On an accelerator spare rows cost less than another program does.
+            rows = rows and (
+                shape.runs
+                if self.sizes.compiles_ahead
+                else min(round_up(rows, self.sizes.decode), shape.runs)
+            )
+            return self._step(cache, self.put(steps[0]), edit, choosing, rows)
+        stacked = self.put(Step(np.stack([step.data for step in steps]), shape))
+        state = cache.layers, cache.tokens, choosing.latest
+        state, chosen = self._burst(
+            self._weights, state, stacked, edit, choosing.sampler, tuple(cache.windows)
+        )
+        cache.layers, cache.tokens, choosing.latest = state
         return chosen
 
-
-def _embed(
-    ends: DecoderEnds, stored: Int[Array, " slots"], step: Step, edit: Intervention | None
-) -> tuple[Hidden, list[Rotation], Int[Array, " slots"]]:
-    config, layout = ends.config, step.layout
-    tokens = jnp.where(step.tokens == ON_DEVICE, stored[layout.slots], step.tokens)
-    hidden = ends.embed(tokens)
-    if edit is not None:
-        hidden = edit(Site.RESIDUAL, jnp.int32(0), hidden, step.edit_ids)
-    angles = rotations(config, layout.positions)
-    return hidden, angles, stored.at[layout.slots].set(tokens)
-
-
-def _stage(
-    blocks: list[Block],
-    caches: list[KeyValues],
-    hidden: Hidden,
-    angles: list[Rotation],
-    step: Step,
-    edit: Intervention | None,
-    layers_below: Int[Array, ""],
-    sites: tuple[Site, ...],
-) -> tuple[Hidden, list[KeyValues], States]:
-    seen: States = {}
-    config = blocks[0].attention.config
-
-    def tap(offset: int, site: Site, x: Units) -> Units:
-        if edit is not None:
-            x = edit(site, layers_below + 1 + offset, x, step.edit_ids)
-        if site in sites:
-            seen[site, offset] = x
-        return x
-
-    def attend(offset: int, window: Window, queries: Array, new: KeyValues) -> Units:
-        caches[offset] = store(caches[offset], step.layout.slots, new)
-        return paged_attention(
-            queries, caches[offset], step.layout, window, cap=config.attention_cap
+    def _step(
+        self, cache: KVCache, step: Step, edit: Intervention | None, choosing: Choosing, rows: int
+    ) -> Int[Array, "1 rows"] | None:
+        hidden = self.forward(cache, step, edit, choosing.latest)[-1]
+        if not rows:
+            return None
+        chosen, choosing.latest = self._sample(
+            self._weights.ends, choosing.latest, cache.tokens, step, hidden, choosing.sampler, rows
         )
+        return chosen
 
-    for offset, block in enumerate(blocks):
-        turned, window = reach_of(config, layers_below + 1 + offset, angles)
-        hidden = block(
-            hidden,
-            functools.partial(attend, offset, window),
-            turned,
-            functools.partial(tap, offset),
+    def _steps(
+        self,
+        weights: _Weights,
+        state: Any,
+        steps: Step,
+        edit: Intervention | None,
+        sampler: Sampler,
+        windows: tuple,
+    ) -> tuple[Any, Int[Array, "steps rows"]]:
+        inner = self._with(weights, lambda program: program.__wrapped__)
+        inner._layers_below = [jnp.int32(n * self.span) for n in range(self.stages)]
+
+        def one(state: Any, step: Step) -> tuple[Any, Array]:
+            cache, choosing = (
+                KVCache([], list(windows), state[1], state[0], 0),
+                Choosing(sampler, state[2]),
+            )
+            chosen = inner._step(cache, step, edit, choosing, step.shape.runs)
+            assert chosen is not None
+            return (cache.layers, cache.tokens, choosing.latest), chosen[0]
+
+        return jax.lax.scan(one, state, steps)
+
+    def _with(self, weights: _Weights, wrap: Callable[[Any], Any]) -> ModelRunner:
+        """This runner with other weights, and with each program of a step wrapped."""
+        other = copy.copy(self)
+        other._weights = weights
+        other._embed, other._stage, other._sample = map(
+            wrap, (self._embed, self._stage, self._sample)
         )
-    return hidden, caches, seen
+        return other
+
+    def trace(
+        self, cache: KVCache, shape: StepShape, edit: Intervention | None, choosing: Choosing
+    ) -> list[jax.stages.Traced]:
+        """Each call of a step, traced and not run. It needs no weights."""
+        calls = []
+
+        def traced(program: Any, *arguments: Any) -> Any:
+            calls.append(program.trace(*arguments))
+            outputs = jax.tree.map(functools.partial(_placed, self._everywhere), calls[-1].out_info)
+            if program is self._stage:  # the cache stays as it is
+                return outputs[0], arguments[1], outputs[2]
+            return outputs
+
+        dry = self._with(self._leaves(self._outline), lambda x: functools.partial(traced, x))
+        step = Step(_placed(self._everywhere, Step.empty(shape).data), shape)
+        dry._step(
+            dataclasses.replace(cache, layers=[*cache.layers]),
+            step,
+            edit,
+            copy.copy(choosing),
+            shape.runs,
+        )
+        return calls
+
+    def compile_ahead(
+        self,
+        cache: KVCache,
+        shapes: Iterable[StepShape],
+        edit: Intervention | None,
+        choosing: Choosing,
+    ) -> None:
+        """Compiles all shapes side by side, while the weights load."""
+        arrays, structure = jax.tree.flatten((edit, choosing.sampler, choosing.latest))
+        job = structure, *(x.shape for x in arrays), *cache.pools
+        new = sorted(shape for shape in shapes if (job, shape) not in self._compiled_ahead)
+        self._compiled_ahead.update((job, shape) for shape in new)
+        _ = self._layers_below
+
+        def compile_step(shape: StepShape) -> None:
+            for call in self.trace(cache, shape, edit, choosing):
+                call.lower().compile()
+
+        # Devices of several hosts may tune a program together, so all must compile in one order.
+        pool = concurrent.futures.ThreadPoolExecutor(None if jax.process_count() == 1 else 1)
+        try:
+            compiled = pool.map(compile_step, new)
+            _ = self._weights
+            list(compiled)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
-def _copy(
-    caches: list[KeyValues], sources: Int[Array, " tokens"], targets: Int[Array, " tokens"]
-) -> list[KeyValues]:
-    return jax.tree.map(lambda stored: stored.at[targets].set(stored[sources]), caches)
-
-
-def _resume(
-    hidden: Hidden,
-    rows: Int[Array, " tokens"],
-    layer: Int[Array, ""],
-    edit_ids: Int[Array, " tokens"],
-    edit: Intervention,
-) -> Hidden:
-    return edit(Site.RESIDUAL, layer, hidden[rows], edit_ids)
-
-
-def _sample(
-    ends: DecoderEnds,
-    stored: Int[Array, " slots"],
-    step: Step,
-    hidden: Hidden,
-    sampler: Sampler,
-    draw: Draw,
-) -> tuple[Int[Array, " rows"], Int[Array, " slots"]]:
-    tables, reach = step.layout.tables, step.layout.reach
-    written = jnp.arange(tables.shape[1]) < reach[:, None]
-    history = stored[jnp.where(written, tables, tables[:, :1])]
-    chosen = sampler.choose(ends.logits(hidden), history, jnp.asarray(draw.keys))
-    return chosen, stored.at[draw.slots].set(chosen)
+def _placed(sharding: NamedSharding, like: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)

@@ -15,17 +15,17 @@ NOT_FINITE = -2
 
 
 class Sampler(NamedTuple):
-    """Decoding settings as data, so that changing them compiles nothing."""
+    """Decoding settings as data, so that changing them compiles nothing. None drops a step."""
 
-    penalty: np.float32
-    temperature: np.float32 | None  # None is greedy: a smaller program
+    penalty: np.float32 | None
+    temperature: np.float32 | None  # None is greedy
     top_k: np.float32
     top_p: np.float32
 
     @classmethod
     def of(cls, decoding: Decoding) -> Sampler:
         return cls(
-            np.float32(decoding.repetition_penalty),
+            None if decoding.repetition_penalty == 1 else np.float32(decoding.repetition_penalty),
             np.float32(decoding.temperature) if decoding.temperature else None,
             np.float32(decoding.top_k),
             np.float32(decoding.top_p),
@@ -34,18 +34,19 @@ class Sampler(NamedTuple):
     def choose(
         self, logits: Logits, history: Int[Array, "rows positions"], keys: UInt32[Array, "rows 2"]
     ) -> Int[Array, " rows"]:
-        rows = jnp.arange(len(logits))[:, None]
-        seen = logits[rows, history]
-        seen = jnp.where(seen < 0, seen * self.penalty, seen / self.penalty)
-        logits = logits.at[rows, history].set(seen)
-        chosen = logits.argmax(-1)  # which is a NaN's place, if there is one
-        is_finite = jnp.isfinite(logits[rows[:, 0], chosen])
+        # Only elementwise steps and reductions, so that devices need not exchange their logits.
+        if self.penalty is not None:
+            rows = jnp.arange(len(logits))[:, None]
+            seen = jnp.zeros_like(logits, bool).at[rows, history].set(True)
+            lowered = jnp.where(logits < 0, logits * self.penalty, logits / self.penalty)
+            logits = jnp.where(seen, lowered, logits)
+        chosen, best = first_best(logits)
         if self.temperature is not None:
             chosen = jax.vmap(jax.random.categorical)(
                 jax.random.wrap_key_data(keys, impl="threefry2x32"),
                 self.restrict(logits / self.temperature),
             )
-        return jnp.where(is_finite, chosen, NOT_FINITE)
+        return jnp.where(jnp.isfinite(best), chosen, NOT_FINITE)
 
     def restrict(self, logits: Logits) -> Logits:
         """Applies top-k, then top-p."""
@@ -63,17 +64,28 @@ class Sampler(NamedTuple):
         )
 
 
+def first_best(x: Float[Array, "*rows n"]) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
+    """The argmax and the maximum, or NaN. On a CPU two plain reductions beat `argmax`."""
+    best, places = x.max(-1), jnp.arange(x.shape[-1])
+    return jnp.where(x == best[..., None], places, len(places) - 1).min(-1), best
+
+
 def _keep_top(logits: Logits, mass: Logits, wanted: np.float32) -> Logits:
     """Keeps the fewest best tokens whose mass reaches `wanted`, and always the best one.
 
-    Floats of one sign order as their bits do, so the cut is found bit by bit, without a sort.
+    Floats of one sign order as their bits do, so the cut is found by its bits, without a sort.
     """
     gaps = jax.lax.bitcast_convert_type(jnp.abs(logits.max(-1, keepdims=True) - logits), jnp.int32)
 
-    def try_bit(index: Array, cut: Array) -> Array:
-        wider = cut | (1 << (30 - index))
-        short = jnp.where(gaps < wider, mass, 0).sum(-1, keepdims=True) < wanted
-        return jnp.where(short, wider, cut)
+    bits = 1 if jax.default_backend() == "cpu" else 4  # an accelerator is limited by the passes
 
-    cut = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros_like(gaps[:, :1]))
+    def try_bits(index: Array, cut: Array) -> Array:
+        unit = 1 << jnp.maximum(31 - bits * (index + 1), 0)
+        found = cut
+        for wider in (cut | unit * n for n in range(1, 1 << bits)):
+            short = jnp.where(gaps < wider, mass, 0).sum(-1, keepdims=True) < wanted
+            found = jnp.where(short, jnp.maximum(found, wider), found)
+        return found
+
+    cut = jax.lax.fori_loop(0, -(-31 // bits), try_bits, jnp.zeros_like(gaps[:, :1]))
     return jnp.where(gaps <= cut, logits, -jnp.inf)

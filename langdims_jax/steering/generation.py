@@ -10,7 +10,8 @@ from langdims_jax.errors import InputError, require_range
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.sites import UNEDITED, Site
 from langdims_jax.runtime.decoding import Decoding
-from langdims_jax.runtime.generate.scheduler import Completion, Request, complete
+from langdims_jax.runtime.generate.completing import complete
+from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Edit, EditSpec, Steering, build_edit

@@ -146,6 +146,18 @@ def test_search_matches_transformers(beams, penalty, mt5):
     assert ld.translate(model, texts, batch_size=4, **search) == expected
 
 
+def test_search_is_the_same_on_the_accelerators_sizes_and_when_preempted(
+    mt5, use_sizes, limit_cache
+):
+    search = {"num_beams": 3, "max_new_tokens": 60}
+    expected = ld.translate(
+        ld.load_translator(mt5, dtype="float32", mesh=1), ENGLISH[:12], **search
+    )
+    use_sizes("gpu", compiler_options=None, encoder=(512,))
+    preempted = limit_cache(model := ld.load_translator(mt5, dtype="float32", mesh=1), 400)
+    assert ld.translate(model, ENGLISH[:12], **search) == expected and preempted
+
+
 def test_what_cannot_be_translated_is_refused(mt5, tiny_folder):
     with pytest.raises(ld.InputError, match="must be T5"):
         ld.TranslationModel(tiny_folder)

@@ -13,14 +13,16 @@ from tests.helpers import ENGLISH
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(1, 1.0), (7, 1.0), (0, 0.8), (20, 0.5), (999, 1e-6)])
-def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p, backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     logits = 3 * np.random.default_rng(top_k).standard_normal((16, 200), np.float32)
     expected = torch.tensor(logits)
     if top_k:
         expected = TopKLogitsWarper(top_k)(None, expected)
     expected = TopPLogitsWarper(top_p)(None, expected)
     sampler = Sampler.of(ld.Decoding(temperature=1.0, top_k=top_k, top_p=top_p))
-    np.testing.assert_array_equal(jax.jit(Sampler.restrict)(sampler, logits), expected)
+    np.testing.assert_array_equal(jax.jit(sampler.restrict)(logits), expected)
 
 
 def test_samples_follow_the_models_distribution(tiny, oracle):

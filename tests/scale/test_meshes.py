@@ -9,7 +9,7 @@ from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.finetune.stage import Stage, Trainee
 from langdims_jax.hardware import devices
 from langdims_jax.hardware.mesh_shape import MeshShape, parse_mesh
-from langdims_jax.runtime.generate import scheduler
+from langdims_jax.runtime.generate import completing
 from tests.helpers import ENGLISH, FRENCH
 
 LLAMA_2_70B = {
@@ -45,7 +45,7 @@ def test_copies_are_loaded_only_for_work_that_needs_them(tiny_folder, monkeypatc
             used.append((replica.mesh.devices.item().id, len(requests)))
             self.run = list
 
-    monkeypatch.setattr(scheduler, "Scheduler", Idle)
+    monkeypatch.setattr(completing, "scheduler_for", Idle)
     for count, shares in {20: [20], 40: [20, 20], 100: [25] * 4}.items():
         used.clear()
         ld.generate(model, ENGLISH[:count])
@@ -87,7 +87,7 @@ def test_a_dry_run_needs_only_the_config(cli, refused, tiny_folder, mt5, bert, t
 
 def test_running_out_of_memory_ends_with_advice(refused, tiny_folder, monkeypatch):
     monkeypatch.setattr(
-        scheduler, "Scheduler", lambda *_: jax.numpy.zeros(1 << 50).block_until_ready()
+        completing, "scheduler_for", lambda *_: jax.numpy.zeros(1 << 50).block_until_ready()
     )
     assert "Lower --batch_size" in refused("generate", f"--model={tiny_folder}", "--prompt=Hi")
 

@@ -134,7 +134,7 @@ class Block(nnx.Module):
         angles, window = reach_of(config, layer, rotations(config, jnp.ravel(positions)))
         back = positions[:, :, None] - positions[:, None]
         visible = visible & (back >= 0) & (True if window is None else back < window)
-        bias, scale = jnp.where(visible, 0.0, -jnp.inf)[:, None], config.head_dim**-0.5
+        scale, cap = config.head_dim**-0.5, config.attention_cap
 
         def in_rows(x: Array) -> Float[Array, "rows length heads head_dim"]:
             repeated = jnp.repeat(x, config.heads // x.shape[1], axis=1)
@@ -142,7 +142,7 @@ class Block(nnx.Module):
 
         def attend(queries: Array, new: KeyValues) -> Units:
             seen = KeyValues(*(in_rows(x).astype(dtype) for x in new))
-            return attend_densely(in_rows(queries), seen, bias, None, scale, config.attention_cap)
+            return attend_densely(in_rows(queries), seen, visible, dtype, scale, cap=cap)
 
         return self(hidden, attend, angles, tap)
 
@@ -150,11 +150,12 @@ class Block(nnx.Module):
 class DecoderEnds(nnx.Module):
     """Both ends of the decoder: tokens to states, and states to logits."""
 
-    def __init__(self, config: DecoderConfig, has_head: bool) -> None:
+    def __init__(self, config: DecoderConfig, has_head: bool, shards: int) -> None:
         self.config = config
-        shape = (config.vocab_size, config.width)
-        self.embedding = parameter({EMBEDDING: shape}, sharded_axis=1)
-        self.head = parameter({HEAD: shape}, sharded_axis=1) if has_head else None
+        # Split by vocabulary, each device keeps its own logits. An odd one is split by width.
+        shape, axis = (config.vocab_size, config.width), int(config.vocab_size % shards > 0)
+        self.embedding = parameter({EMBEDDING: shape}, axis)
+        self.head = parameter({HEAD: shape}, axis) if has_head else None
         self.norm = _norm("model.norm", config)
 
     def embed(self, tokens: Int[Array, " tokens"]) -> Hidden:
@@ -174,7 +175,7 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: DecoderConfig, has_head: bool, shards: int = 1) -> None:
         self.config = config
-        self.ends = DecoderEnds(config, has_head)
+        self.ends = DecoderEnds(config, has_head, shards)
         self.blocks = nnx.List(
             [Block(f"model.layers.{index}", config, shards) for index in range(config.layers)]
         )

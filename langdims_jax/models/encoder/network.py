@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
-from langdims_jax.models.attention import KeyValues, as_rows, attend_within_rows
+from langdims_jax.models.attention import KeyValues, as_rows, attend_densely
 from langdims_jax.models.encoder.config import EncoderConfig
 from langdims_jax.models.layers import Linear, Norm, parameter
 from langdims_jax.models.sites import Hidden
@@ -44,9 +44,10 @@ class EncoderBlock(nnx.Module):
         return self.mlp_norm(hidden + self._mlp(hidden))
 
     def _attend(self, x: Hidden, sentences: Int[Array, "rows length"]) -> Hidden:
-        queries, keys, values = (y.reshape(len(x), self.config.heads, -1) for y in self.qkv(x))
-        dtype = self.qkv.weight.dtype
-        return self.out(attend_within_rows(queries, KeyValues(keys, values), sentences, dtype))[0]
+        dtype, shape = self.qkv.weight.dtype, (*sentences.shape, self.config.heads, -1)
+        queries, keys, values = (y.reshape(shape).astype(dtype) for y in self.qkv(x))
+        visible, scale = sentences[:, :, None] == sentences[:, None], queries.shape[-1] ** -0.5
+        return self.out(attend_densely(queries, KeyValues(keys, values), visible, dtype, scale))[0]
 
     def _mlp(self, x: Hidden) -> Hidden:
         return self.down(_ACTIVATIONS[self.config.activation](self.up(x)[0]))[0]

@@ -144,19 +144,20 @@ class T5(nnx.Module):
     def _run(self, grid: TokenGrid, read: tuple[TokenGrid, Hidden] | None, drop: Dropout) -> Hidden:
         columns, config = np.arange(grid.cells.shape[1]), self.ends.config
         back = columns[:, None] - columns
-        visible = grid.owners[:, None, :, None] == grid.owners[:, None, None, :]
+        visible = (grid.owners[:, :, None] == grid.owners[:, None]) & (back >= 0 if read else True)
         bias = jnp.moveaxis(self.ends.bias(back, causal=bool(read)), -1, 0)
-        own_bias = jnp.where(visible & (back >= 0) if read else visible, bias, -jnp.inf)
+        dtype = self.decoder.qkv.weight.dtype
 
         def layer(hidden: Hidden, inputs: tuple[T5Block, Array | None]) -> tuple[Hidden, None]:
             block, inner = inputs[0], Dropout(drop.rate, inputs[1])
-            attend_own = functools.partial(_attend, grid, grid, own_bias, inner)
+            attend_own = functools.partial(_attend, grid, grid, visible, dtype, bias, inner)
             if not read:
                 return block(hidden, attend_own, None, inner), None
             source, encoded = read
-            source_bias = jnp.where(source.owners[:, None, None] < 0, -1e30, 0.0)
-            seen = block.read_source(encoded)
-            attend_source = functools.partial(_attend, grid, source, source_bias, inner, seen=seen)
+            seen, is_real = block.read_source(encoded), source.owners[:, None] >= 0
+            attend_source = functools.partial(
+                _attend, grid, source, is_real, dtype, None, inner, seen=seen
+            )
             return block(hidden, attend_own, attend_source, inner), None
 
         blocks, depth = (
@@ -168,7 +169,16 @@ class T5(nnx.Module):
 
 
 def _attend(
-    asking: TokenGrid, asked: TokenGrid, bias: Array, drop: Dropout, queries: Heads, seen: KeyValues
+    asking: TokenGrid,
+    asked: TokenGrid,
+    visible: Array,
+    dtype: jnp.dtype,
+    bias: Array | None,
+    drop: Dropout,
+    queries: Heads,
+    seen: KeyValues,
 ) -> Attended:
     in_rows = KeyValues(*(x[asked.cells] for x in seen))
-    return attend_densely(queries[asking.cells], in_rows, bias, drop)[asking.places]
+    return attend_densely(queries[asking.cells], in_rows, visible, dtype, bias=bias, drop=drop)[
+        asking.places
+    ]

@@ -1,6 +1,5 @@
 """Runs whole texts through a model, packed, and hands out the states step by step."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,12 +9,12 @@ from jaxtyping import Float, Int
 from langdims_jax.errors import NOT_FINITE_STATES, InputError
 from langdims_jax.models.loading.tokenized import TokenizedTexts
 from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Intervention, Site
+from langdims_jax.runtime.decoder_programs import States
 from langdims_jax.runtime.kv_cache import KVCache
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.model_runner import States
 from langdims_jax.runtime.packed_batch import PADDING, pack_rows
 from langdims_jax.runtime.states.encoder_model import AnyModel, EncoderModel
-from langdims_jax.runtime.steps import Step, TokenSequence, prefill_steps
+from langdims_jax.runtime.steps import Runs, Step, in_steps
 
 Owners = Int[np.ndarray, " tokens"]
 
@@ -39,13 +38,13 @@ def read(
     runner = model.runner
     cache, steps = _lay_out(model, sequences, edit_id, edited)
     edit = runner.put(edit)
-    for step, owners in steps:
+    for step, owners, positions in steps:
         hidden, angles = runner.embed(cache, step, edit)
         states: States = {(Site.RESIDUAL, 0): hidden}
-        for stage in range(model.config.layers // runner.span):
+        for stage in range(runner.stages):
             hidden, seen = runner.run_stage(stage, cache, step, edit, hidden, angles, STREAM_SITES)
             states |= seen
-        yield Reading(states, owners, np.asarray(step.layout.positions))
+        yield Reading(states, owners, positions)
     runner.return_cache(cache)
 
 
@@ -69,17 +68,17 @@ def read_by_stage(
     runner = model.runner
     cache, laid_out = _lay_out(model, sequences)
     steps = list(laid_out)
-    inputs = [runner.embed(cache, step, None) for step, _ in steps]
+    inputs = [runner.embed(cache, step, None) for step, _, _ in steps]
 
     def read_stage(stage: int) -> Iterator[Reading]:
-        for index, (step, owners) in enumerate(steps):
+        for index, (step, owners, positions) in enumerate(steps):
             hidden, angles = inputs[index]
             hidden, seen = runner.run_stage(stage, cache, step, None, hidden, angles, sites)
             # Without the wait, steps would queue up with all their states in memory.
             inputs[index] = hidden.block_until_ready(), angles
-            yield Reading(seen, owners, np.asarray(step.layout.positions))
+            yield Reading(seen, owners, positions)
 
-    yield from map(read_stage, range(model.config.layers // runner.span))
+    yield from map(read_stage, range(runner.stages))
     runner.return_cache(cache)
 
 
@@ -88,29 +87,30 @@ def _lay_out(
     sequences: Sequence[Sequence[int]],
     edit_id: int = UNEDITED,
     edited: slice = slice(0),
-) -> tuple[KVCache, Iterator[tuple[Step, Owners]]]:
+) -> tuple[KVCache, Iterator[tuple[Step, Owners, Owners]]]:
     runner = model.runner
-    # Slots are used in a ring: a step and the sequence that it continues never overlap in it.
-    ring = runner.sizes.prefill[-1] + 2 * max(map(len, sequences))
-    numbers = weakref.WeakKeyDictionary[TokenSequence, int]()
+    sizes, lengths = runner.sizes, np.array([len(tokens) for tokens in sequences])
+    # Pages are used in a ring: a step and the sequence that it continues never overlap in it.
+    spare = sizes.prefill[-1] // sizes.page + sizes.decode[-1] + 2
+    cache, pages = runner.borrow_cache([int(lengths.max())], spare), -(-lengths // sizes.page)
+    before, rings = np.cumsum(pages) - pages, np.array([[[pool.pages - 1]] for pool in cache.pools])
+    tokens, starts = np.concatenate(sequences), np.cumsum(lengths) - lengths
 
-    def work() -> Iterator[tuple[TokenSequence, int]]:
-        used = 0
-        for index, tokens in enumerate(sequences):
-            slots = 1 + (used + np.arange(len(tokens))) % ring
-            sequence = TokenSequence(np.array(tokens), np.full(len(tokens), UNEDITED), slots, 0)
-            sequence.edit_ids[edited], numbers[sequence] = edit_id, index
-            used += len(tokens)
-            yield sequence, len(tokens)
+    def steps() -> Iterator[tuple[Step, Owners, Owners]]:
+        for size, runs in in_steps(Runs(np.arange(len(lengths)), 0 * lengths, lengths), sizes):
+            shape = runner.shape_of(cache, size, prompt=int(lengths.mean()))
+            step = Step.of(
+                shape, runs, 1 + (before[runs.seats, None] + np.arange(cache.width)) % rings
+            )
+            parts, (real, at), owners = step.parts, runs.cells(), np.full(size, PADDING)
+            owners[: len(at)], parts.tokens[: len(at)] = real, tokens[starts[real] + at]
+            if edit_id != UNEDITED:
+                edit_ids = np.full(lengths.max(), UNEDITED)
+                edit_ids[edited] = edit_id
+                parts.edit_ids[: len(at)] = edit_ids[at]
+            yield runner.put(step), owners, parts.positions
 
-    def steps() -> Iterator[tuple[Step, Owners]]:
-        for step, runs in prefill_steps(work(), runner.sizes, runner.key_bytes):
-            owners = np.full(len(step.tokens), PADDING)
-            real = np.repeat([numbers[each] for each, _ in runs], [count for _, count in runs])
-            owners[: len(real)] = real
-            yield runner.put(step), owners
-
-    return runner.borrow_cache(wanted=ring + 1, needed=ring + 1), steps()
+    return cache, steps()
 
 
 def hidden_states(

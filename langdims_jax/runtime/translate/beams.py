@@ -1,12 +1,16 @@
-"""One sentence's search, greedy or with beams. Beams share the slots of their common past."""
+"""Beam search on the device. Beams share the slots of their common past, so none is copied."""
 
 import dataclasses
 from typing import NamedTuple
 
-import numpy as np
-from jaxtyping import Float, Int
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from langdims_jax.errors import require_range
+from langdims_jax.runtime.sampling import NOT_FINITE, first_best
+
+_GROUP = 64  # logits, of which only the best is looked at first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,46 +26,64 @@ class BeamSearch:
         require_range("num_beams", self.num_beams, 1, 32)
         require_range("length_penalty", self.length_penalty, -10, 10)
 
-    @property
-    def candidates(self) -> int:
-        """Twice the beams, so that enough go on even if each could end."""
-        return 1 if self.num_beams == 1 else 2 * self.num_beams
 
+class Beams(NamedTuple):
+    """The searches of some sentences."""
 
-class Beam(NamedTuple):
-    score: float
-    tokens: list[int]  # from the start token on
-    slots: list[int]
+    scores: Float[Array, "rows beams"]
+    tokens: Int[Array, "rows beams length"]  # without the start token
+    slots: Int[Array, "rows beams length"]  # with it
+    finished: Float[Array, "rows beams"]  # the best scores of outputs that have ended
+    best: Int[Array, "rows 1+length"]  # how many tokens the first of them has, and those
 
-
-class Beams:
-    def __init__(self, search: BeamSearch, start: int, end: int, slots: list[int]) -> None:
-        """It uses the first `num_beams` × `max_new_tokens` of the slots."""
-        self._search, self._end, self.slots = search, end, slots
-        self.running = [Beam(0.0, [start], slots[:1])]
-        self._finished: list[tuple[float, list[int]]] = []
-
-    @property
-    def best(self) -> list[int]:
-        return self._finished[0][1]
+    @classmethod
+    def fresh(cls, rows: int, beams: int, length: int) -> Beams:
+        none, paths = jnp.full((rows, beams), -jnp.inf, jnp.float32), (rows, beams, length)
+        tokens, slots, best = (jnp.zeros(x, jnp.int32) for x in (paths, paths, (rows, 1 + length)))
+        return cls(none.at[:, 0].set(0), tokens, slots, none, best)
 
     def advance(
-        self, scores: Float[np.ndarray, "running count"], tokens: Int[np.ndarray, "running count"]
-    ) -> None:
-        search, length = self._search, len(self.running[0].tokens)
-        width, penalty = search.num_beams, length**search.length_penalty
-        totals = scores + np.array([[beam.score] for beam in self.running], np.float32)
-        going: list[Beam] = []
-        for rank, index in enumerate(np.argsort(-totals, None, "stable")[: search.candidates]):
-            parent, total = self.running[index // totals.shape[1]], float(totals.flat[index])
-            grown = [*parent.tokens, int(tokens.flat[index])]
-            if grown[-1] == self._end or length == search.max_new_tokens:
-                if rank < width:
-                    self._finished.append((total / penalty, grown[1:]))
-            elif len(going) < width:
-                slot = self.slots[length * width + len(going)]
-                going.append(Beam(total, grown, [*parent.slots, slot]))
-        self._finished = sorted(self._finished, key=lambda each: -each[0])[:width]
-        is_full = len(self._finished) == width
-        beaten = going and is_full and going[0].score / penalty <= self._finished[-1][0]
-        self.running = [] if beaten else going
+        self,
+        logits: Float[Array, "rows beams vocab"],
+        barred: Bool[Array, " vocab"],
+        written: Int[Array, " rows"],
+        end_token: int,
+        limit: Int[Array, ""],
+        length_penalty: Float[Array, ""],
+    ) -> tuple[Beams, Int[Array, "rows 1+length"]]:
+        """Adds a token. Also returns `best`, with a count of 0 where the search goes on."""
+        rows, beams, _ = logits.shape
+        count = 1 if beams == 1 else 2 * beams  # so that enough go on even if each could end
+        scores, tokens = _likeliest(jnp.where(barred, -jnp.inf, logits), count)
+        if beams > 1:  # greedy search needs no probabilities
+            scores -= jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        totals, order = jax.lax.top_k((scores + self.scores[..., None]).reshape(rows, -1), count)
+        row, length = jnp.arange(rows)[:, None], written[:, None] + 1
+        parents, tokens = order // count, tokens.reshape(rows, -1)[row, order]
+        is_last = jnp.arange(self.tokens.shape[2]) == written[:, None, None]
+        grown = jnp.where(is_last, tokens[..., None], self.tokens[row, parents])
+
+        ends, penalty = (tokens == end_token) | (length >= limit), length**length_penalty
+        ended = jnp.where(ends, totals / penalty, -jnp.inf)[:, :beams]
+        first, highest = first_best(ended)
+        newest = jnp.concatenate([length, grown[row[:, 0], first]], axis=1)
+        best = jnp.where((highest > self.finished[:, 0])[:, None], newest, self.best)
+        finished = jax.lax.top_k(jnp.concatenate([self.finished, ended], axis=1), beams)[0]
+
+        going, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), beams)
+        is_done = going[:, 0] / penalty[:, 0] <= finished[:, -1]
+        counts = jnp.where(jnp.isnan(scores).any((1, 2)), NOT_FINITE, best[:, 0] * is_done)
+        slots = self.slots[row, parents[row, kept]]
+        return Beams(going, grown[row, kept], slots, finished, best), best.at[:, 0].set(counts)
+
+
+def _likeliest(logits: Float[Array, "*rows vocab"], count: int) -> tuple[Array, Array]:
+    """As `top_k`, which is slow on a whole vocabulary. The best lie in the best groups."""
+    *rows, vocab = logits.shape
+    if vocab % _GROUP or vocab < 4 * _GROUP * count:
+        return jax.lax.top_k(logits, count)  # type: ignore[return-value]
+    groups = logits.reshape(*rows, -1, _GROUP)
+    chosen = jnp.sort(jax.lax.top_k(groups.max(-1), count)[1])
+    members = jnp.take_along_axis(groups, chosen[..., None], axis=-2).reshape(*rows, -1)
+    best, places = jax.lax.top_k(members, count)
+    return best, jnp.take_along_axis(chosen, places // _GROUP, axis=-1) * _GROUP + places % _GROUP

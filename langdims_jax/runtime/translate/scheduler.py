@@ -1,98 +1,87 @@
-"""Translates many sources at once. A finished sentence's seat goes to the next one."""
+"""The scheduler's part for T5. A sentence is one sequence: its source, and then a slot for each
+beam in each step. The encoder reads whole sources when they are admitted."""
 
-import collections
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from langdims_jax.errors import NOT_FINITE_STATES, InputError
 from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.loading.tokenized import TokenizedTexts
-from langdims_jax.runtime.kv_cache import BlockManager, KVCache
 from langdims_jax.runtime.packed_batch import PADDING, pack_rows
-from langdims_jax.runtime.paged_attention import SCRATCH_SLOT
-from langdims_jax.runtime.steps import TokenSequence, pack
-from langdims_jax.runtime.translate.beams import Beams, BeamSearch
-from langdims_jax.runtime.translate.model import TranslationModel
+from langdims_jax.runtime.paged_attention.layout import SCRATCH
+from langdims_jax.runtime.sampling import NOT_FINITE
+from langdims_jax.runtime.scheduler import Scheduler, StepPlan
+from langdims_jax.runtime.steps import Indices
+from langdims_jax.runtime.translate.beams import BeamSearch
 from langdims_jax.runtime.translate.runner import T5Runner
 
 
-class _Seat(NamedTuple):
-    index: int  # type: ignore[assignment]
-    source_slots: np.ndarray
-    beams: Beams
+class TranslationScheduler(Scheduler[tuple[int, list[int]]]):
+    """Yields each source's index and output tokens, in the order of finishing."""
 
-
-def search_all(
-    model: TranslationModel,
-    sources: Sequence[Sequence[int]],
-    search: BeamSearch,
-    batch_size: int | None = None,
-) -> Iterator[tuple[int, list[int]]]:
-    """Each source's index and output tokens, in the order of finishing."""
-    if not sources:
-        return
-    runner, config = model.runner, model.config
-    output_room = search.num_beams * search.max_new_tokens
-    room = round_up(max(64, *map(len, sources))) + output_room
-    wanted = batch_size or max(1, runner.sizes.decode[-1] // search.num_beams)
-    count = min(wanted, round_up(len(sources)))
-    cache = runner.borrow_cache(wanted=1 + count * room, needed=1 + room)
-    blocks = BlockManager(len(cache.tokens))
-    count = min(count, blocks.free // room)
-    # The longest go first, so that the last steps are not spent on a few stragglers.
-    waiting = collections.deque(sorted(range(len(sources)), key=lambda n: -len(sources[n])))
-    seats: list[_Seat] = []
-    while waiting or seats:
-        if waiting and count - len(seats) >= max(1, count // 8):  # the encoder is slow on a few
-            new = []
-            for index in [waiting.popleft() for _ in range(min(len(waiting), count - len(seats)))]:
-                reserved = blocks.reserve([], [], output_room + len(sources[index]))
-                assert reserved  # the cache has room for `count` seats
-                beams = Beams(search, config.start_token, config.end_token, reserved[0])
-                new.append(_Seat(index, np.array(reserved[0][output_room:]), beams))
-            _encode(runner, cache, new, [sources[seat.index] for seat in new])
-            seats += new
-        _advance(runner, cache, seats, search.candidates)
-        for seat in seats:
-            if not seat.beams.running:
-                blocks.release(seat.beams.slots)
-                yield seat.index, seat.beams.best
-        seats = [seat for seat in seats if seat.beams.running]
-    runner.return_cache(cache)
-
-
-def _encode(
-    runner: T5Runner, cache: KVCache, seats: Sequence[_Seat], sources: Sequence[Sequence[int]]
-) -> None:
-    texts, reserved = TokenizedTexts.of(sources), np.concatenate([x.source_slots for x in seats])
-    for rows in pack_rows(texts, runner.sizes.encoder[-3:]):
-        slots = reserved[texts.starts[rows.owners] + rows.positions]
-        runner.encode(cache, rows, np.where(rows.owners == PADDING, SCRATCH_SLOT, slots).ravel())
-
-
-def _advance(runner: T5Runner, cache: KVCache, seats: Sequence[_Seat], candidates: int) -> None:
-    def at_end(
-        tokens: Sequence[int] | np.ndarray, slots: Sequence[int] | np.ndarray
-    ) -> TokenSequence:
-        unused = np.zeros(len(slots), int)
-        return TokenSequence(np.asarray(tokens), unused, np.asarray(slots), len(slots) - 1)
-
-    rows = [(seat, beam) for seat in seats for beam in seat.beams.running]
-    size, sizes = round_up(len(rows), runner.sizes.decode), runner.sizes
-    # A query that stands at a source's last position sees all of it.
-    step, source = (
-        pack([(sequence, 1) for sequence in sequences], size, 1, sizes, runner.key_bytes)
-        for sequences in (
-            [at_end(beam.tokens, beam.slots) for _, beam in rows],
-            [at_end(seat.source_slots, seat.source_slots) for seat, _ in rows],
+    def __init__(
+        self,
+        runner: T5Runner,
+        sources: Sequence[Sequence[int]],
+        search: BeamSearch,
+        batch_size: int | None,
+    ) -> None:
+        beams = search.num_beams
+        self._lengths = [len(source) + beams * search.max_new_tokens for source in sources]
+        rows = batch_size or max(1, runner.sizes.decode[-1] // beams)
+        super().__init__(runner, self._lengths, rows, stride=beams)
+        self._runner, self._sources = runner, sources
+        # The longest go first, so that the last steps are not spent on a few stragglers.
+        self.waiting = type(self.waiting)(sorted(self.waiting, key=lambda n: -len(sources[n])))
+        self._beams = runner.fresh_beams(
+            round_up(rows), beams, round_up(search.max_new_tokens, [128])
         )
-    )
-    scores, tokens = runner.decode(cache, step, source.layout, candidates)
-    if np.isnan(scores[: len(rows)]).any():
-        raise InputError(NOT_FINITE_STATES)
-    start = 0
-    for seat in seats:
-        own = slice(start, start := start + len(seat.beams.running))
-        seat.beams.advance(scores[own], tokens[own])
+        self._rules = runner.put(
+            (np.int32(search.max_new_tokens), np.float32(search.length_penalty))
+        )
+
+    def _admit(self) -> None:
+        before = len(self.running)
+        if self.seats - before < self.seats // 8:  # the encoder is slow on a few
+            return
+        while self.waiting and len(self.running) < self.seats:
+            length = len(self._sources[index := self.waiting[0]])
+            if (seat := self._seat(index, [], length, self._lengths[index])) is None:
+                break
+            self.waiting.popleft()
+            self.position[seat] = length
+        if len(seats := self.running[before:]):
+            self.pools[0].grow(seats, self.position[seats])
+            texts = TokenizedTexts.of([self._sources[index] for index in self.request[seats]])
+            for rows in pack_rows(texts, self.sizes.encoder[-3:]):
+                slots = self.pools[0].tables[seats[rows.owners], rows.positions]
+                self._runner.encode(
+                    self.cache, rows, np.where(rows.owners == PADDING, SCRATCH, slots).ravel()
+                )
+
+    def _keys_of(self, seats: Indices) -> Indices:
+        return self.position[seats] - self.prompt_end[seats]
+
+    def _launch(self, plan: StepPlan) -> tuple[list[StepPlan], jax.Array]:
+        rows, seats = plan.size // self.stride, plan.runs.seats
+        shape = self._runner.shape_of(self.cache, rows * self.stride)._replace(
+            runs=rows, tile=self.stride
+        )
+        step = self._step(shape, plan.runs)
+        # A decoder's seeds would go where these lengths of the sources do.
+        step.parts.seats[: len(seats)], step.parts.seeds[: len(seats), 0] = (
+            seats,
+            self.prompt_end[seats],
+        )
+        self._beams, results = self._runner.decode(self.cache, step, self._beams, self._rules)
+        return [plan], results
+
+    def _collect(self, seats: Indices, results: np.ndarray) -> Iterator[tuple[int, list[int]]]:
+        if (results[:, 0] == NOT_FINITE).any():
+            raise InputError(NOT_FINITE_STATES)
+        for row in np.flatnonzero(results[:, 0]):
+            index = int(self.request[seats[row]])
+            self._vacate(seats[row])
+            yield index, results[row, 1 : 1 + results[row, 0]].tolist()

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.layers import contract
 from langdims_jax.models.sites import LINEAR_SITES, Site, Units
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.packed_batch import PADDING
 from langdims_jax.runtime.states.reading import Reading, read_by_stage
-from langdims_jax.runtime.steps import tile_budget
 from langdims_jax.steering.control import NO_EDIT, LanguageControl
 
 PerNeuron = Float[np.ndarray, " neurons"]
@@ -90,7 +90,7 @@ def _sum_stage(
     linear = LINEAR_SITES if rank else ()
     for step in stage:
         counted = (step.owners != PADDING) & (step.positions >= (not pool_first_token))
-        most = tile_budget(len(step.owners), model.runner.sizes.tile)  # sentences in a step
+        most = round_up(int(step.owners.max() - step.owners[0]) + 1, [32])  # sentences in a step
         owners = step.owners[0] + np.arange(most)
         of_sentence = counted & (step.owners == owners[:, None])
         of_language = counted & (labels[step.owners] == np.arange(languages)[:, None])

@@ -9,7 +9,8 @@ from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import language_name
 from langdims_jax.metrics.scores import Judge
 from langdims_jax.runtime.decoding import Decoding
-from langdims_jax.runtime.generate.scheduler import Completion, Request, complete
+from langdims_jax.runtime.generate.completing import complete
+from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.model import LanguageModel
 
 _ANSWER_TOKENS = 32

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from langdims_jax.data.examples import Example
 from langdims_jax.models.sites import Site
 from langdims_jax.runtime.decoding import Decoding
-from langdims_jax.runtime.generate.scheduler import complete
+from langdims_jax.runtime.generate.completing import complete
 from langdims_jax.steering.edits import MAX_ROWS, EditSpec
 from langdims_jax.steering.generation import steered_requests
 from langdims_jax.steering.measure.measurements import Measurements

@@ -72,11 +72,26 @@ def test_a_vector_is_the_same_in_any_batch_and_on_several_devices(folders, monke
     assert abs(ld.embed(split, TEXTS[::-1])[:, ::-1] - expected).max() < 1e-5
 
 
-def test_fused_attention_gives_the_same_vectors(folders, monkeypatch):
+def test_fused_attention_gives_the_same_vectors(folders, monkeypatch, caplog):
     expected = ld.embed(load(folders["bert"]), TEXTS)
-    kernel = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    monkeypatch.setattr(attention, "fused_kernel", lambda dtype: kernel)
-    assert relative_error(ld.embed(load(folders["bert"], dtype="bfloat16"), TEXTS), expected) < 0.03
+    if jax.default_backend() != "gpu":  # the library's other implementation stands in for cuDNN
+        monkeypatch.setattr(attention, "_dense_kernel", lambda: "xla")
+    checks = attention._works.cache_info().misses
+    assert (
+        relative_error(ld.embed(load(folders["bert"], dtype="bfloat16", mesh=1), TEXTS), expected)
+        < 0.03
+    )
+    assert attention._works.cache_info().misses > checks and "plain XLA" not in caplog.text
+
+
+def test_a_fused_attention_that_cannot_run_is_left_out(folders, monkeypatch, caplog):
+    expected = ld.embed(load(folders["bert"]), TEXTS)
+    monkeypatch.setattr(attention, "_dense_kernel", lambda: "missing")
+    assert (
+        relative_error(ld.embed(load(folders["bert"], dtype="bfloat16", mesh=1), TEXTS), expected)
+        < 0.03
+    )
+    assert "cuDNN's attention cannot run here" in caplog.text
 
 
 def test_a_decoder_is_pooled_without_its_bos(tiny, oracle):

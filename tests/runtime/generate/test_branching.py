@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import langdims_jax as ld
-from langdims_jax.hardware.step_sizes import step_sizes_for
-from langdims_jax.runtime import kv_cache, model_runner
-from langdims_jax.runtime.generate import scheduler
+from langdims_jax.runtime.generate import branching
 from tests.helpers import ENGLISH
 
 # Shared prefixes, a prefix of another, one token after BOS, and one longer than a step.
@@ -29,16 +27,27 @@ DECODING = ld.Decoding(max_new_tokens=4, repetition_penalty=1.3)
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "layers_per_call", "slots", "site", "devices"),
+    ("batch_size", "layers_per_call", "slots", "site", "devices", "page"),
     [
-        (None, 1, None, "residual", 1),
-        (5, 1, None, "pre_mlp", 1),
-        (16, 2, None, "residual", 2),
-        (16, 1, 900, "residual", 1),
+        (None, 1, None, "residual", 1, 1),
+        (5, 1, None, "pre_mlp", 1, 1),
+        (16, 2, None, "residual", 2, 4),
+        (16, 1, 900, "residual", 1, 1),
     ],
 )
 def test_sharing_lower_layers_changes_no_output(
-    tiny, tiny_folder, control, monkeypatch, batch_size, layers_per_call, slots, site, devices
+    tiny,
+    tiny_folder,
+    control,
+    monkeypatch,
+    use_sizes,
+    limit_cache,
+    batch_size,
+    layers_per_call,
+    slots,
+    site,
+    devices,
+    page,
 ):
     if jax.device_count() < devices:
         pytest.skip("needs more devices")
@@ -47,19 +56,15 @@ def test_sharing_lower_layers_changes_no_output(
     cells = random.Random(batch_size).sample(list(itertools.product(PROMPTS, usable)), 130)
     prompts, steerings = zip(*cells, strict=True)
     with monkeypatch.context() as patch:
-        patch.setattr(scheduler, "_sharing_pays", lambda *_: False)
+        patch.setattr(branching, "_sharing_pays", lambda *_: False)
         expected = ld.generate(tiny, prompts, control, steerings, DECODING)
 
-    plan = step_sizes_for(np.dtype("float32"))
-    plan = dataclasses.replace(plan, layers_per_call=layers_per_call, lookahead=devices - 1)
-    monkeypatch.setattr(kv_cache, "step_sizes_for", lambda dtype: plan)
+    use_sizes(layers_per_call=layers_per_call, lookahead=devices - 1, page=page)
     model, waves = ld.load_model(tiny_folder, dtype="float32", mesh=f"1x{devices}"), []
     if slots:
-        monkeypatch.setattr(
-            kv_cache, "free_bytes", lambda mesh: slots * 16 * model.runner.key_bytes
-        )
-    read = scheduler.read_branching
-    monkeypatch.setattr(scheduler, "read_branching", lambda *args: waves.append(read(*args)))
+        limit_cache(model, slots)
+    read = branching.BranchingScheduler._read
+    monkeypatch.setattr(branching.BranchingScheduler, "_read", lambda *x: waves.append(read(*x)))
     assert (
         ld.generate(model, prompts, control, steerings, DECODING, batch_size=batch_size) == expected
     )
@@ -70,8 +75,7 @@ def test_the_layers_below_an_edit_are_computed_once_for_each_prompt(tiny, contro
     tokens, run_stage = [0] * 4, tiny.runner.run_stage
 
     def spy(index, pool, step, *rest):
-        is_prefill = step.layout.tiles.shape[1] > 1
-        tokens[index] += is_prefill * int((step.layout.slots != 0).sum())
+        tokens[index] += (step.shape.tile > 1) * int(step.parts.firsts[-1])
         return run_stage(index, pool, step, *rest)
 
     monkeypatch.setattr(tiny.runner, "run_stage", spy)

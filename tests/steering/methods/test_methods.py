@@ -10,9 +10,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 import langdims_jax as ld
-from langdims_jax.hardware.step_sizes import step_sizes_for
 from langdims_jax.models.sites import Site
-from langdims_jax.runtime import kv_cache
 from langdims_jax.steering.measure.neurons import precision_and_median
 from tests.helpers import ENGLISH, FRENCH, Oracle, make_checkpoint
 
@@ -85,10 +83,8 @@ def test_average_precision_and_median_match_scikit_learn_with_ties(count):
 @pytest.mark.parametrize(
     ("family", "layers_per_call", "devices"), [("llama", 1, 2), ("cohere", 2, 1), ("qwen3", 4, 1)]
 )
-def test_kojima_matches_scikit_learn(tmp_path, monkeypatch, family, layers_per_call, devices):
-    plan = step_sizes_for(np.dtype("float32"))
-    plan = dataclasses.replace(plan, layers_per_call=layers_per_call)
-    monkeypatch.setattr(kv_cache, "step_sizes_for", lambda dtype: plan)
+def test_kojima_matches_scikit_learn(tmp_path, use_sizes, family, layers_per_call, devices):
+    use_sizes(layers_per_call=layers_per_call)
     options = {"head_dim": 16} if family == "qwen3" else {}
     oracle = Oracle(make_checkpoint(tmp_path, family, **options))
     names, rows = activations(oracle, sum(CORPUS.values(), []), list(MODULES)[:7])

@@ -91,7 +91,9 @@ def scripted_tuning(tiny, monkeypatch):
                     output = Output(scripts[cell.layer](each.reference))
                     yield Trial(cell, number, each, output, False)
 
-        cells = [Cell("paper", "parallel", "fr", n, 1.0, 6, None, 5, 0) for n in range(len(scripts))]
+        cells = [
+            Cell("paper", "parallel", "fr", n, 1.0, 6, None, 5, 0) for n in range(len(scripts))
+        ]
         held = list(map(Example, ENGLISH[:20], FRENCH[:20], strict=True))
         monkeypatch.setattr(TrialRunner, "run", run)
         monkeypatch.setattr(Candidates, "cells", lambda *_: cells)

@@ -1,0 +1,134 @@
+"""The pure functions that a decoder's step is made of, which `ModelRunner` compiles."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from langdims_jax.models.attention import KeyValues
+from langdims_jax.models.decoder.network import Block, DecoderEnds, reach_of, rotations
+from langdims_jax.models.layers import Rotation
+from langdims_jax.models.sites import Hidden, Intervention, Site, Units
+from langdims_jax.runtime.paged_attention.kernels import Kernel
+from langdims_jax.runtime.paged_attention.layout import Stored, store
+from langdims_jax.runtime.sampling import Sampler
+from langdims_jax.runtime.steps import Step
+
+States = dict[tuple[Site, int], Units]
+Latest = Int[Array, " seats"]  # the token that each was last given
+
+
+def embed(
+    ends: DecoderEnds,
+    stored: Int[Array, " slots"],
+    step: Step,
+    edit: Intervention | None,
+    latest: Latest | None,
+) -> tuple[Hidden, list[Rotation], Int[Array, " slots"]]:
+    parts = step.parts
+    tokens = (
+        parts.tokens
+        if latest is None
+        else jnp.where(parts.tokens < 0, latest[~parts.tokens], parts.tokens)
+    )
+    hidden = ends.embed(tokens)
+    if edit is not None:
+        hidden = edit(Site.RESIDUAL, jnp.int32(0), hidden, parts.edit_ids)
+    return hidden, rotations(ends.config, parts.positions), stored.at[parts.slots[0]].set(tokens)
+
+
+def stage_program(structure: Any, kernel: Kernel) -> Callable:
+    """`structure` is one block's. The inner program is traced once for all layers."""
+
+    @functools.partial(jax.jit, static_argnums=(7, 8))
+    def layer(arrays: list[Array], *arguments: Any) -> Any:
+        return _layer(kernel, jax.tree.unflatten(structure, arrays), *arguments)
+
+    def stage(
+        arrays: list[Array],
+        caches: list[Stored],
+        hidden: Hidden,
+        angles: list[Rotation],
+        step: Step,
+        edit: Intervention | None,
+        layers_below: Int[Array, ""],
+        windows: tuple[int | None, ...],
+        sites: tuple[Site, ...],
+    ) -> tuple[Hidden, list[Stored], States]:
+        states, count = States(), structure.num_leaves
+        for n, window in enumerate(windows):
+            own, number = arrays[n * count : (n + 1) * count], layers_below + 1 + n
+            hidden, caches[n], seen = layer(
+                own, caches[n], hidden, angles, step, edit, number, window, sites
+            )
+            states |= {(site, n): x for site, x in seen.items()}
+        return hidden, caches, states
+
+    return stage
+
+
+def _layer(
+    kernel: Kernel,
+    block: Block,
+    stored: Stored,
+    hidden: Hidden,
+    angles: list[Rotation],
+    step: Step,
+    edit: Intervention | None,
+    number: Int[Array, ""],
+    window: int | None,
+    sites: tuple[Site, ...],
+) -> tuple[Hidden, Stored, dict[Site, Units]]:
+    config, parts, pool, seen = block.attention.config, step.parts, -bool(window), {}
+
+    def tap(site: Site, x: Units) -> Units:
+        if edit is not None:
+            x = edit(site, number, x, parts.edit_ids)
+        if site in sites:
+            seen[site] = x
+        return x
+
+    def attend(queries: Array, new: KeyValues) -> Units:
+        nonlocal stored
+        stored, scaled = store(stored, parts.slots[pool], new), queries / config.head_dim**0.5
+        attended = kernel.attend(scaled, stored, step.layout(pool), window, config.attention_cap)
+        return attended.reshape(len(queries), -1)
+
+    hidden = block(hidden, attend, reach_of(config, number, angles).rotation, tap)
+    return hidden, stored, seen
+
+
+def copy(caches: list[Stored], origins: Int[Array, "2 tokens"], step: Step) -> list[Stored]:
+    return [stored.at[step.parts.slots[0]].set(stored[origins[1]]) for stored in caches]
+
+
+def resume(
+    hidden: Hidden,
+    origins: Int[Array, "2 tokens"],
+    layer: Int[Array, ""],
+    step: Step,
+    edit: Intervention,
+) -> Hidden:
+    return edit(Site.RESIDUAL, layer, hidden[origins[0]], step.parts.edit_ids)
+
+
+def sample(
+    ends: DecoderEnds,
+    latest: Latest,
+    stored: Int[Array, " slots"],
+    step: Step,
+    hidden: Hidden,
+    sampler: Sampler,
+    rows: int,
+) -> tuple[Int[Array, "1 rows"], Latest]:
+    parts, page = step.parts, step.shape.page
+    history = stored.reshape(-1, page)[parts.tables[0, :rows]].reshape(rows, -1)
+    written = jnp.arange(history.shape[1]) < parts.lengths[:rows, None]
+    history = jnp.where(written, history, history[:, :1])
+    chosen = sampler.choose(
+        ends.logits(hidden[:rows]), history, parts.seeds[:rows].view(jnp.uint32)
+    )
+    return chosen[None], latest.at[parts.seats[:rows]].set(chosen, mode="drop")
