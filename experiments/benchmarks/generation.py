@@ -7,7 +7,6 @@
 Every run is a fresh process. "process" is its whole time, with imports and loading.
 """
 
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -26,38 +25,41 @@ flags.DEFINE_string("llama_server", None, "llama.cpp's server program, to be the
 flags.DEFINE_enum("shape", None, workload.SHAPES, "Random weights of this shape, not --model.")
 flags.DEFINE_string("dtype", "bfloat16", "The precision of both sides.")
 flags.DEFINE_integer("prompts", 256, "How many prompts.")
-flags.DEFINE_list("peer_batch_sizes", "16,64,256", "The peer runs at each; the best counts.")
-flags.DEFINE_list("parts", "batch,single,cost", "Which to measure; also bandwidth.")
+flags.DEFINE_list("peer_batch_sizes", "16,64,256", "The peer runs at each.")
+flags.DEFINE_list("continuous_rows", "", "With --shape, transformers batches continuously at each.")
+flags.DEFINE_list("parts", "batch,single,cost", "Which to measure; also bandwidth and memory.")
+flags.DEFINE_list("steps", "1x128,64x128,256x128,1x4096,16x4096", "Rows and keys, for bandwidth.")
 flags.DEFINE_float("bandwidth", 3350, "The memory's GB/s; the default is an H100 SXM's.")
 flags.DEFINE_integer("repeats", 1, "Jobs a process; later ones show the speed after warm-up.")
 flags.DEFINE_string("folder", None, "Keep the workload here, and reuse it.")
 
 
-def compare(folder: Path, count: int, batch_sizes: list[int]) -> None:
+def compare(folder: Path, count: int, batch_sizes: list[str], continuous_rows: list[str]) -> None:
     print(f"{count} prompts, {FLAGS.dtype}")
     job = {"count": count, "dtype": FLAGS.dtype, "repeats": FLAGS.repeats}
-    name, side, more = "transformers", "sides.transformers", {}
+    peers = [
+        ("transformers", "sides.transformers", {}, batch_sizes),
+        ("continuous batching", "sides.continuous", {}, continuous_rows),
+    ]
     with tempfile.TemporaryDirectory() as cache:
         if FLAGS.llama_server:
-            name, side, more = "llama.cpp", "llama_cpp.serve", {"binary": FLAGS.llama_server}
+            peers = [("llama.cpp", "llama_cpp.serve", {"binary": FLAGS.llama_server}, batch_sizes)]
             if not (folder / f"{FLAGS.dtype}.gguf").exists():
                 spawn("llama_cpp.convert", folder, cache, dtype=FLAGS.dtype)
-        cold = show("langdims, empty caches", spawn("sides.langdims", folder, cache, **job))
+        once = job | {"repeats": 1}
+        cold = show("langdims, empty caches", spawn("sides.langdims", folder, cache, **once))
         ours = show("langdims", spawn("sides.langdims", folder, cache, **job))
-        peers = [
-            show(f"{name}, batch {n}", spawn(side, folder, cache, **job, **more, batch_size=n))
-            for n in batch_sizes
-        ]
-    peer = min(peers, key=lambda run: run["process"])
-    same = sum(a == b for a, b in zip(ours["outputs"], peer["outputs"], strict=True))
-    limit = 1.3 * (ours["weight_bytes"] + ours["cache_bytes"]) + 1e9
-    print(
-        f"  whole process {peer['process'] / ours['process']:.2f}x "
-        f"({peer['process'] / cold['process']:.2f}x with empty caches), "
-        f"last job {min(run['seconds'][-1] for run in peers) / ours['seconds'][-1]:.2f}x; "
-        f"{same} outputs identical; 1.3 × (weights + cache) + 1 GB is {limit / 1e9:.2f} GB",
-        flush=True,
-    )
+        for name, side, more, sizes in peers:
+            for size in map(int, sizes):
+                peer = spawn(side, folder, cache, **job, **more, batch_size=size)
+                show(f"{name}, batch {size}", peer)
+                same = sum(a == b for a, b in zip(ours["outputs"], peer["outputs"], strict=True))
+                print(
+                    f"    whole process {peer['process'] / ours['process']:.2f}x "
+                    f"({peer['process'] / cold['process']:.2f}x with empty caches), last job "
+                    f"{peer['seconds'][-1] / ours['seconds'][-1]:.2f}x; {same} outputs identical",
+                    flush=True,
+                )
 
 
 def main(_: list[str]) -> None:
@@ -77,25 +79,27 @@ def main(_: list[str]) -> None:
                 arguments |= {"method": "diffmean", "alpha": 1}
             work = spawn(maker, folder, scratch, count=FLAGS.prompts, **arguments)
             workload.save(folder, work)
+        job = {"folder": folder, "cache": scratch, "dtype": FLAGS.dtype}
         if "batch" in FLAGS.parts:
-            compare(folder, FLAGS.prompts, [int(size) for size in FLAGS.peer_batch_sizes])
+            compare(folder, FLAGS.prompts, FLAGS.peer_batch_sizes, FLAGS.continuous_rows)
         if "single" in FLAGS.parts:
-            compare(folder, 1, [1])
+            compare(folder, 1, ["1"], [])
         if "cost" in FLAGS.parts:
-            count = FLAGS.prompts if FLAGS.shape else 16
-            runs = spawn(
-                "sides.steering_cost", folder, scratch, count=count, dtype=FLAGS.dtype, repeats=5
-            )
-            medians = {key: statistics.median(each) for key, each in runs["ways"].items()}
+            count = min(FLAGS.prompts, 1024 if FLAGS.shape else 16)
+            medians = spawn("step_costs.steering", **job, count=count, repeats=3)["ways"]
             unsteered = medians.pop("unsteered")
             for key, seconds in medians.items():
-                print(f"{key}: {seconds / unsteered - 1:+.1%} of {unsteered:.3f} s")
+                print(f"{key}: {seconds / unsteered - 1:+.1%} of {unsteered:.3f} s", flush=True)
         if "bandwidth" in FLAGS.parts:
-            for rows, seconds, size in spawn("sides.decoding", folder, scratch, dtype=FLAGS.dtype)[
+            cases = [list(map(int, each.split("x"))) for each in FLAGS.steps]
+            for rows, keys, seconds, size in spawn("step_costs.decoding", **job, cases=cases)[
                 "steps"
             ]:
                 share = size / seconds / FLAGS.bandwidth / 1e9
-                print(f"decoding {rows} rows: {1e3 * seconds:.2f} ms a step, {share:.1%} of peak")
+                print(f"{rows} rows of {keys} keys: {1e3 * seconds:.2f} ms, {share:.1%} of peak")
+        for limit in (64, 2000) if "memory" in FLAGS.parts else ():
+            run = spawn("sides.langdims", **job, count=FLAGS.prompts, repeats=1, limit=limit)
+            show(f"at most {limit} tokens", run)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 from langdims_jax.hardware.devices import local_mesh
 from langdims_jax.hardware.step_sizes import step_sizes_for
@@ -153,6 +153,7 @@ def count(name: str) -> dict[str, Any]:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     for name in FLAGS.jobs:
         print(json.dumps(count(name)), flush=True)
 

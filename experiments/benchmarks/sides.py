@@ -1,6 +1,7 @@
 """The sides of the steering benchmarks. Each runs in a process of its own."""
 
 import functools
+import itertools
 import json
 import random
 import tempfile
@@ -47,19 +48,22 @@ def torch_peak_bytes() -> int | None:
 
 
 def langdims(
-    folder: Path, count: int, dtype: str, repeats: int, settings: list | None = None
+    folder: Path,
+    count: int,
+    dtype: str,
+    repeats: int,
+    settings: list | None = None,
+    limit: int = workload.MAX_NEW_TOKENS,
 ) -> dict:
-    import jax
-
     import langdims_jax as ld
     from langdims_jax.steering.generation import Job
 
     compiling = watch_compiling()
     name, prompts, lengths, by_row = workload.load(folder, count, settings)
     steerings = [ld.Steering("fr", *setting) for setting in by_row]
-    model = ld.load_model(name, dtype=dtype)
+    model = ld.LanguageModel(name, dtype)  # as the commands do, so it compiles while it loads
     control = ld.load_control(folder / "control.safetensors")
-    decoding = ld.Decoding(workload.MAX_NEW_TOKENS, "\n", workload.REPETITION_PENALTY)
+    decoding = ld.Decoding(limit, "\n", workload.REPETITION_PENALTY)
 
     def generate() -> list:
         job = Job(model, prompts, control, steerings, decoding)
@@ -68,14 +72,11 @@ def langdims(
         return sorted(job.run())
 
     done, seconds = timed(generate, repeats)
-    cache = model.runner.borrow_cache(0, 0)
     return {
         "seconds": seconds,
         "compile_seconds": sum(compiling),
         "outputs": [each.text for each in done],
         "tokens": sum(len(each.tokens) for each in done),
-        "weight_bytes": sum(array.nbytes for array in jax.tree.leaves(model.decoder)),
-        "cache_bytes": sum(array.nbytes for array in jax.tree.leaves(cache.layers)),
         "device_peak_bytes": jax_peak_bytes(),
     }
 
@@ -190,58 +191,42 @@ def transformers(
     }
 
 
-def steering_cost(folder: Path, count: int, dtype: str, repeats: int) -> dict:
-    """With one control, with another for each row, and with programs that have no edit at all."""
-    import dataclasses
+def continuous(folder: Path, count: int, dtype: str, repeats: int, batch_size: int) -> dict:
+    """The continuous batching behind `generate_batch`, which lets each output have its own length.
 
-    import langdims_jax as ld
-    from langdims_jax.runtime.generate.completing import complete
-    from langdims_jax.steering.generation import specs_for, steered_requests
+    It has no repetition penalty and runs no hook here, so it does a little less than the others.
+    """
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoTokenizer,
+        ContinuousBatchingConfig,
+        GenerationConfig,
+    )
 
     name, prompts, lengths, _ = workload.load(folder, count)
-    model, control = (
-        ld.load_model(name, dtype=dtype),
-        ld.load_control(folder / "control.safetensors"),
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map="auto")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    batching = ContinuousBatchingConfig(
+        block_size=16,
+        num_blocks=16 * batch_size,
+        max_batch_tokens=2 * batch_size,
+        max_requests_per_batch=batch_size,
     )
-    model.checkpoint.end_tokens = frozenset()  # so that all make the same number of tokens
-    same = specs_for(model, count, control, "fr", False)
-    different = [
-        each._replace(language=dataclasses.replace(each.language, values=each.language.values + n))
-        for n, each in enumerate(same)
-    ]
+    greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
+    with model.continuous_batching_context_manager(
+        greedy, continuous_batching_config=batching
+    ) as manager:
 
-    def run(settings: list) -> list:
-        limits = lengths or [16] * count
-        edit, requests = steered_requests(model.config, model.encode(prompts), settings, limits)
-        return list(complete(model, requests, ld.Decoding(), edit if any(settings) else None))
+        def generate() -> list[list[int]]:
+            pairs = zip(tokenizer(prompts).input_ids, lengths, strict=True)
+            names = [manager.add_request(tokens, max_new_tokens=n) for tokens, n in pairs]
+            done = {x.request_id: x.generated_tokens for x in itertools.islice(manager, count)}
+            return [done[each] for each in names]
 
-    ways = {"unsteered": [None] * count, "one control": same, f"{count} controls": different}
-    rounds = [
-        {key: timed(functools.partial(run, each), 1)[1][0] for key, each in ways.items()}
-        for _ in range(repeats + 1)
-    ]
-    return {"ways": {key: [each[key] for each in rounds[1:]] for key in ways}}
-
-
-def decoding(folder: Path, dtype: str) -> dict:
-    """Seconds of a decode step, and the bytes that it must read: weights, keys and values."""
-    import langdims_jax as ld
-    from langdims_jax.runtime.generate.completing import complete
-    from langdims_jax.runtime.generate.requests import Request
-
-    model, steps = ld.load_model(workload.load(folder, 1).model, dtype=dtype), []
-    config, short, long = model.config, 16, 112
-    model.checkpoint.end_tokens = frozenset()
-    lookup = 0 if config.tied_embeddings else config.vocab_size * config.width
-    cached = 2 * config.layers * model.runner.key_bytes * (short + long) / 2
-
-    def seconds(rows: int, tokens: int) -> float:
-        requests = [Request([row], tokens) for row in range(rows)]
-        return min(timed(lambda: list(complete(model, requests, ld.Decoding())), 3)[1])
-
-    for rows in (1, 64):
-        each = (seconds(rows, long) - seconds(rows, short)) / (long - short)
-        steps.append(
-            (rows, each, (model.parameters - lookup) * model.dtype.itemsize + rows * cached)
-        )
-    return {"steps": steps}
+        outputs, seconds = timed(generate, repeats)
+    return {
+        "seconds": seconds,
+        "outputs": tokenizer.batch_decode(outputs),
+        "tokens": sum(map(len, outputs)),
+        "device_peak_bytes": torch_peak_bytes(),
+    }

@@ -14,7 +14,13 @@ SHAPES = {
     "llama-2-13b": (5120, 13824, 40, 40, 40, 32000),
     "llama-2-70b": (8192, 28672, 80, 64, 8, 32000),
     "llama-3-8b": (4096, 14336, 32, 32, 8, 128256),
+    "aya-23-8b": (4096, 14336, 32, 32, 8, 256000),
+    "gemma-2-9b": (3584, 14336, 42, 16, 8, 256000),
     "tiny": (128, 256, 4, 4, 2, 1000),
+}
+_FAMILIES = {
+    "aya-23-8b": {"model_type": "cohere", "tie_word_embeddings": True},
+    "gemma-2-9b": {"model_type": "gemma2", "head_dim": 256, "tie_word_embeddings": True},
 }
 T5_SHAPES = {
     "small": {},
@@ -97,17 +103,18 @@ def synthetic(folder: Path, shape: str, count: int) -> dict:
     }
 
 
-def llama_config(shape: str) -> dict:
+def config_of(shape: str) -> dict:
     names = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
     sizes = zip([*names.split(), "num_key_value_heads", "vocab_size"], SHAPES[shape], strict=True)
-    return {"model_type": "llama", "max_position_embeddings": 4096, **dict(sizes)}
+    family = _FAMILIES.get(shape, {"model_type": "llama"})
+    return {"max_position_embeddings": 8192, **family, **dict(sizes)}
 
 
 def _write_random_checkpoint(folder: Path, shape: str) -> None:
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(**llama_config(shape), eos_token_id=None)
+    config = transformers.AutoConfig.for_model(**config_of(shape), eos_token_id=None)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)

@@ -33,8 +33,8 @@ def step_sizes_for(dtype: jnp.dtype, backend: str | None = None) -> StepSizes:
         # A bfloat16 product with one row is ten times slower than one with two.
         small = (1,) if dtype == jnp.float32 else ()
         return StepSizes(
-            decode=(*small, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128),
-            prefill=(32, 64, 128, 256),
+            decode=(*small, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),
+            prefill=(32, 64, 128, 256, 512),
             step_cost=8,
             page=1,
             tile=16,

@@ -92,7 +92,8 @@ def _fused(
 def _works(kernel: str, asking: tuple[int, ...], asked: tuple[int, ...], has_bias: bool) -> bool:
     """Tries two rows of these shapes, with every gradient."""
     rng, (length, heads, head_dim) = np.random.default_rng(0), asking
-    queries, *seen = (rng.standard_normal((2, *x), np.float32) for x in (asking, asked, asked))
+    draws: Any = (rng.standard_normal((2, *x), np.float32) for x in (asking, asked, asked))
+    queries, *seen = draws
     bias = rng.standard_normal((heads, length, asked[0]), np.float32) if has_bias else None
     visible = (rng.random((2, length, asked[0])) < 0.7) | (np.arange(asked[0]) == 0)
 

@@ -13,7 +13,7 @@ from langdims_jax.models.decoder.network import Block, DecoderEnds, reach_of, ro
 from langdims_jax.models.layers import Rotation
 from langdims_jax.models.sites import Hidden, Intervention, Site, Units
 from langdims_jax.runtime.paged_attention.kernels import Kernel
-from langdims_jax.runtime.paged_attention.layout import Stored, store
+from langdims_jax.runtime.paged_attention.layout import Stored, store, with_heads
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.steps import Step
 
@@ -93,9 +93,12 @@ def _layer(
 
     def attend(queries: Array, new: KeyValues) -> Units:
         nonlocal stored
-        stored, scaled = store(stored, parts.slots[pool], new), queries / config.head_dim**0.5
+        shards, cached = block.attention.qkv.shards, stored.shape[1] // 2
+        padded = KeyValues(*(with_heads(x, cached, shards) for x in new))
+        stored, group = store(stored, parts.slots[pool], padded), config.heads // new.keys.shape[1]
+        scaled = with_heads(queries / config.head_dim**0.5, group * cached, shards)
         attended = kernel.attend(scaled, stored, step.layout(pool), window, config.attention_cap)
-        return attended.reshape(len(queries), -1)
+        return with_heads(attended, config.heads, shards).reshape(len(queries), -1)
 
     hidden = block(hidden, attend, reach_of(config, number, angles).rotation, tap)
     return hidden, stored, seen

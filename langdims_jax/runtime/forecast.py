@@ -10,6 +10,7 @@ from langdims_jax.hardware.step_sizes import step_sizes_for
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.t5.config import T5Config
 from langdims_jax.runtime.model import Model
+from langdims_jax.runtime.paged_attention.kernels import cached_heads
 from langdims_jax.runtime.states.embedding import BATCH
 
 PROMPT_TOKENS = 64  # a sentence in a template
@@ -38,7 +39,7 @@ def of_decoding(
     config, shape = model.config, model.shape_for(mesh, machine.devices, machine.device_bytes)
     plan, weights = step_sizes_for(model.dtype, machine.backend), _weights(model, shape)
     if isinstance(config, DecoderConfig):
-        units = config.layers * config.stored_heads(shape.model) * config.head_dim
+        units = config.layers * cached_heads(config, shape.model, machine.backend) * config.head_dim
     else:
         assert isinstance(config, T5Config)
         units = config.decoder_layers * config.heads * config.head_dim

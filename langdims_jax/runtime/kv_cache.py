@@ -17,7 +17,7 @@ from langdims_jax.runtime.paged_attention.layout import BY_HEAD, SCRATCH, Stored
 from langdims_jax.runtime.steps import StepShape
 
 _FEWEST_SLOTS, _WIDTHS = 4096, [256 << 2 * n for n in range(10)]
-_LONG_PROMPT = 512
+_LONG_PROMPT, _LONGER_TILES = 512, 8
 
 
 class Pool(NamedTuple):
@@ -70,7 +70,11 @@ class CachingRunner:
         """For at most so many `rows`, and prompts of about that length; 0 if it only decodes."""
         sizes = self.sizes
         # Each tile gathers all its keys, so on long prompts larger tiles do less work.
-        tile = sizes.tile * (4 if prompt > _LONG_PROMPT else 1) if prompt and self.is_tiled else 1
+        tile = (
+            sizes.tile * (_LONGER_TILES if prompt > _LONG_PROMPT else 1)
+            if prompt and self.is_tiled
+            else 1
+        )
         runs = min(tokens, round_up(rows, sizes.decode[-1:]))
         return StepShape(tokens, runs, cache.width, len(cache.pools), sizes.page, tile)
 

@@ -25,7 +25,7 @@ from langdims_jax.models.sites import Hidden, Intervention, Site
 from langdims_jax.runtime import decoder_programs as programs
 from langdims_jax.runtime.decoder_programs import Latest, States
 from langdims_jax.runtime.kv_cache import CachingRunner, KVCache
-from langdims_jax.runtime.paged_attention.kernels import choose_kernel
+from langdims_jax.runtime.paged_attention.kernels import cached_heads, choose_kernel
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.steps import Step, StepShape
 
@@ -64,9 +64,8 @@ class ModelRunner(CachingRunner):
         windows = [
             config.window if not config.windowed or config.windowed[n] else None for n in layers
         ]
-        super().__init__(
-            windows, config.stored_heads(mesh.size), config.head_dim, mesh, dtype, sizes
-        )
+        heads = cached_heads(config, mesh.size, jax.default_backend())
+        super().__init__(windows, heads, config.head_dim, mesh, dtype, sizes)
         self._outline, self._load = outline, load
         self.weight_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(outline))
         self.outruns_host = self.weight_bytes / mesh.size < _READ_IN_A_MILLISECOND

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from langdims_jax.runtime.decoding import Decoding
 
 Logits = Float[Array, "rows vocab"]
+_GROUP = 64  # logits, of which only the best is looked at first
 NOT_FINITE = -2
 """Stands for the token of a row whose logits hold NaN."""
 
@@ -34,13 +35,14 @@ class Sampler(NamedTuple):
     def choose(
         self, logits: Logits, history: Int[Array, "rows positions"], keys: UInt32[Array, "rows 2"]
     ) -> Int[Array, " rows"]:
-        # Only elementwise steps and reductions, so that devices need not exchange their logits.
         if self.penalty is not None:
-            rows = jnp.arange(len(logits))[:, None]
-            seen = jnp.zeros_like(logits, bool).at[rows, history].set(True)
-            lowered = jnp.where(logits < 0, logits * self.penalty, logits / self.penalty)
-            logits = jnp.where(seen, lowered, logits)
-        chosen, best = first_best(logits)
+            cells = jnp.arange(len(logits))[:, None], history
+            if jax.default_backend() == "cpu":
+                logits = logits.at[cells].set(_lowered(logits[cells], self.penalty))
+            else:  # so that devices which share the vocabulary exchange no logits
+                seen = jnp.zeros_like(logits, bool).at[cells].set(True)
+                logits = jnp.where(seen, _lowered(logits, self.penalty), logits)
+        best, chosen = (x[:, 0] for x in likeliest(logits, 1))
         if self.temperature is not None:
             chosen = jax.vmap(jax.random.categorical)(
                 jax.random.wrap_key_data(keys, impl="threefry2x32"),
@@ -64,10 +66,27 @@ class Sampler(NamedTuple):
         )
 
 
-def first_best(x: Float[Array, "*rows n"]) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
-    """The argmax and the maximum, or NaN. On a CPU two plain reductions beat `argmax`."""
-    best, places = x.max(-1), jnp.arange(x.shape[-1])
-    return jnp.where(x == best[..., None], places, len(places) - 1).min(-1), best
+def _lowered(logits: Array, penalty: np.float32) -> Array:
+    return jnp.where(logits < 0, logits * penalty, logits / penalty)
+
+
+def likeliest(logits: Float[Array, "*rows vocab"], count: int) -> tuple[Array, Array]:
+    """As `top_k`, which on a CPU is slow over a vocabulary. The best lie in the best groups."""
+    *rows, vocab = logits.shape
+    if jax.default_backend() != "cpu" or vocab % _GROUP or vocab < 4 * _GROUP * count:
+        return _top(logits, count)
+    groups = logits.reshape(*rows, -1, _GROUP)
+    chosen = jnp.sort(_top(groups.max(-1), count)[1])
+    members = jnp.take_along_axis(groups, chosen[..., None], axis=-2).reshape(*rows, -1)
+    best, places = _top(members, count)
+    return best, jnp.take_along_axis(chosen, places // _GROUP, axis=-1) * _GROUP + places % _GROUP
+
+
+def _top(x: Array, count: int) -> tuple[Array, Array]:
+    """`argmax` needs no gathering of its input over devices."""
+    if count == 1:
+        return x.max(-1, keepdims=True), x.argmax(-1, keepdims=True)
+    return jax.lax.top_k(x, count)  # type: ignore[return-value]
 
 
 def _keep_top(logits: Logits, mass: Logits, wanted: np.float32) -> Logits:

@@ -13,5 +13,5 @@ def test_large_models_compile_sharded_and_lower_for_a_tpu():
     for step in (small, large):
         moved = [step.get(kind, 0) for kind in ("all-gather", "all-to-all", "collective-permute")]
         assert 0 < max(moved) < step["smallest_matrix"] / 10
-        assert step["all-reduce"] == 64 * 32000  # the logits
+        assert step["all-reduce"] <= 64 * 8192  # states, and no logits
     assert t5["weights"] + t5["moments"] < 1.01 * 12 * 582.5e6 / 8

@@ -5,6 +5,7 @@ rows. Pages are copied into shared memory a chunk ahead of the products, and onl
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from langdims_jax.models.layers import soft_cap
 from langdims_jax.runtime.paged_attention.layout import Layout, Queries, Stored, cut_into_tiles
 
 ROWS = 64  # of a tensor core's product
+_BAND = 8  # rows that are copied together, as shared memory is swizzled in such bands
 _CHUNK, _BUFFERS = 64, 2
 _MASKED = -1e30  # finite, so that a row may see nothing of a chunk
 
@@ -26,12 +28,25 @@ def attend(
 ) -> Queries:
     (tokens, heads, head_dim), kv_heads = queries.shape, stored.shape[1] // 2
     group, runs = heads // kv_heads, len(layout.lengths)
-    tiles = cut_into_tiles(layout, layout.counts, ROWS // group, tokens // (ROWS // group) + runs)
-    rows = queries.astype(stored.dtype).reshape(tokens, kv_heads, -1).swapaxes(0, 1)
-    rows = jnp.pad(rows.reshape(kv_heads, -1, head_dim), ((0, 0), (0, ROWS), (0, 0)))
+    # A step of few tokens has fewer tiles than it has runs plus full tiles.
+    total = min(tokens, tokens // (ROWS // group) + runs)
+    tiles = cut_into_tiles(layout, layout.counts, ROWS // group, total)
+    bands = -(-tiles.counts * group // _BAND)
+    starts = jnp.cumsum(bands) - bands
 
-    swizzled = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-    buffers = plgpu.SMEM((_BUFFERS, _CHUNK, head_dim), stored.dtype, transforms=swizzled)
+    # Each tile's rows start a band. `places` has the row of each token's each head.
+    own = (tiles.firsts + tiles.counts <= jnp.arange(tokens)[:, None]).sum(1).clip(max=total - 1)
+    first_rows = starts[own] * _BAND + (jnp.arange(tokens) - tiles.firsts[own]) * group
+    places = first_rows[:, None] + jnp.arange(group)
+    length = _BAND * (tokens * group // _BAND + total)
+    real = jnp.where(jnp.arange(tokens)[:, None] < layout.firsts[-1], places, length)
+    sources = jnp.zeros(length, int).at[real.ravel()].set(jnp.arange(tokens * group), mode="drop")
+    by_head = queries.astype(stored.dtype).reshape(tokens, kv_heads, group, head_dim)
+    rows = by_head[sources // group, jnp.arange(kv_heads)[:, None], sources % group]
+
+    swizzled = plgpu.TilingTransform((_BAND, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    buffers = plgpu.SMEM((_BUFFERS * _CHUNK, head_dim), stored.dtype, transforms=swizzled)
+    facts = tiles.runs, starts, bands, tiles.counts, layout.positions[tiles.firsts]
     attended = plgpu.kernel(
         functools.partial(_kernel, group, layout.page, window, cap),
         out_type=jax.ShapeDtypeStruct(rows.shape, rows.dtype),
@@ -39,44 +54,49 @@ def attend(
             plgpu.SMEM((ROWS, head_dim), stored.dtype, transforms=swizzled),
             buffers,
             buffers,
-            plgpu.SMEM((ROWS, head_dim), stored.dtype),
-            plgpu.Barrier(),
+            plgpu.Barrier(num_barriers=ROWS // _BAND),
             plgpu.Barrier(num_arrivals=2, num_barriers=_BUFFERS * _CHUNK // layout.page),
         ],
-        grid=(kv_heads, len(tiles.runs)),
-        grid_names=("head", "tile"),
-        compiler_params=plgpu.CompilerParams(approx_math=cap is None),  # its tanh is too rough
-    )(jnp.stack([*tiles, layout.positions[tiles.firsts]]), layout.tables, rows, stored)
-    attended = attended[:, :-ROWS].reshape(kv_heads, tokens, -1).swapaxes(0, 1)
-    return attended.reshape(queries.shape)
+        grid=(total, kv_heads),
+        grid_names=("tile", "head"),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=cap is None,  # its tanh is too rough
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+    )(jnp.stack(facts, axis=1), layout.tables, rows, stored)
+    return attended[jnp.arange(kv_heads)[:, None], places[:, None]].reshape(queries.shape)
 
 
 def _kernel(group: int, page: int, window: int | None, cap: float | None, *refs: Any) -> None:
-    tiles, tables, all_queries, stored, out, queries, keys, values, result, asked, fetched = refs
+    tiles, tables, all_queries, stored, out, queries, keys, values, asked, fetched = refs
     head, tile = jax.lax.axis_index("head"), jax.lax.axis_index("tile")
-    run, first, count, position = (tiles[field, tile] for field in range(4))
+    run, start, bands, count, position = (tiles[tile, field] for field in range(5))
     pages, head_dim = _CHUNK // page, queries.shape[1]
     lowest = jax.lax.div(jnp.maximum(position + 1 - window, 0), page) if window else 0
     live = jax.lax.div(position + count + page - 1, page) - lowest
 
-    def for_live_pages(chunk: int | Array, action: Any) -> None:
-        for offset in range(pages):
-            number, buffer = chunk * pages + offset, jax.lax.rem(jnp.int32(chunk), _BUFFERS)
-            barrier = fetched.at[buffer * pages + offset]
-            pl.when(number < live)(functools.partial(action, number, buffer, offset, barrier))
+    def for_live_pages(chunk: Array, action: Callable[[Array, Array], None]) -> None:
+        """The action gets a page's place in the run's table, and its place in the buffers."""
 
-    def fetch(number: Array, buffer: Array, offset: int, barrier: Any) -> None:
-        slots = pl.ds(tables[run, lowest + number] * page, page)
+        @pl.loop(chunk * pages, jnp.minimum(live, (chunk + 1) * pages))
+        def _(number: Array) -> None:
+            action(lowest + number, jax.lax.rem(number, _BUFFERS * pages))
+
+    def fetch(entry: Array, place: Array) -> None:
+        slots = pl.ds(tables[run, entry] * page, page)
         for half, into in enumerate((keys, values)):
-            target = into.at[buffer, pl.ds(offset * page, page)]
-            plgpu.copy_gmem_to_smem(stored.at[slots, 2 * head + half], target, barrier)
+            source = stored.at[slots, 2 * head + half]
+            plgpu.copy_gmem_to_smem(source, _part(into, place, page), fetched.at[place])
 
     def add_chunk(chunk: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (peak, total, weighted), buffer = state, jax.lax.rem(chunk, _BUFFERS)
-        for_live_pages(chunk, lambda *place: plgpu.barrier_wait(place[-1]))
+        peak, total, weighted = state
+        own_keys, own_values = (
+            _part(x, jax.lax.rem(chunk, _BUFFERS), _CHUNK) for x in (keys, values)
+        )
+        for_live_pages(chunk, lambda _, place: plgpu.barrier_wait(fetched.at[place]))
 
         def multiply(product: Any) -> Array:
-            plgpu.wgmma(product, queries, keys.at[buffer].transpose((1, 0)))
+            plgpu.wgmma(product, queries, own_keys.transpose((1, 0)))
             return product[...]
 
         scores = soft_cap(pl.run_scoped(multiply, plgpu.ACC((ROWS, _CHUNK), jnp.float32)), cap)
@@ -91,38 +111,35 @@ def _kernel(group: int, page: int, window: int | None, cap: float | None, *refs:
         higher = jnp.maximum(peak, scores.max(axis=1))
         weights, decay = jnp.exp(scores - _across(higher, scores)), jnp.exp(peak - higher)
         weighted = pl.run_state(
-            lambda sums: plgpu.wgmma(sums, weights.astype(values.dtype), values.at[buffer])
+            lambda sums: plgpu.wgmma(sums, weights.astype(values.dtype), own_values)
         )(plgpu.ACC.init(weighted * _across(decay, weighted)))
         for_live_pages(chunk + _BUFFERS, fetch)
         return higher, total * decay + weights.sum(axis=1), weighted
 
     @pl.when(count > 0)
     def _() -> None:
-        plgpu.copy_gmem_to_smem(all_queries.at[head, pl.ds(first * group, ROWS)], queries, asked)
-        for buffer in range(_BUFFERS):  # where no page arrives, a stray NaN would survive its mask
-            values[buffer] = _filled((_CHUNK, head_dim), 0).astype(values.dtype)
+        each_band, given, found = pl.loop(0, bands), all_queries.at[head], out.at[head]
+        each_band(
+            lambda n: plgpu.copy_gmem_to_smem(
+                _part(given, start + n), _part(queries, n), asked.at[n]
+            )
+        )
+        # Where no page arrives, a stray NaN would survive its mask.
+        values[...] = _filled(values.shape, 0).astype(values.dtype)
         plgpu.commit_smem()
-        for chunk in range(_BUFFERS):
-            for_live_pages(chunk, fetch)
-        plgpu.barrier_wait(asked)
+        pl.loop(0, _BUFFERS)(lambda chunk: for_live_pages(chunk, fetch))
+        each_band(lambda n: plgpu.barrier_wait(asked.at[n]))
         state = _filled((ROWS,), _MASKED), _filled((ROWS,), 0), _filled((ROWS, head_dim), 0)
         chunks = jax.lax.div(live + pages - 1, pages)
         _, total, weighted = jax.lax.fori_loop(0, chunks, add_chunk, state)
-        result[...] = (weighted / _across(total, weighted)).astype(result.dtype)
+        queries[...] = (weighted * _across(1 / total, weighted)).astype(queries.dtype)
         plgpu.commit_smem()
-        _write_rows(result, out.at[head], first * group, count, group)
+        each_band(lambda n: plgpu.copy_smem_to_gmem(_part(queries, n), _part(found, start + n)))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _write_rows(result: Any, out: Any, start: Array, count: Array, group: int) -> None:
-    """A copy's size is fixed when it is compiled, so there is one for each bit of `count`."""
-    for bit in range((ROWS // group).bit_length()):
-
-        @pl.when(count & (1 << bit) != 0)
-        def _(size: int = group << bit, higher: int = -2 << bit) -> None:
-            done = (count & higher) * group
-            plgpu.copy_smem_to_gmem(result.at[pl.ds(done, size)], out.at[pl.ds(start + done, size)])
-
-    plgpu.wait_smem_to_gmem(0)
+def _part(rows: Any, number: Array, size: int = _BAND) -> Any:
+    return rows.at[pl.ds(number * size, size)]
 
 
 def _filled(shape: tuple[int, ...], value: float) -> Array:

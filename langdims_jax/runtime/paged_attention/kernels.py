@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from langdims_jax.hardware.devices import put, replicated
 from langdims_jax.hardware.self_check import agrees
-from langdims_jax.hardware.step_sizes import StepSizes
+from langdims_jax.hardware.step_sizes import StepSizes, round_up
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.runtime.paged_attention import xla
 from langdims_jax.runtime.paged_attention.layout import BY_HEAD, Layout, Queries, Stored
@@ -27,15 +27,30 @@ class Kernel(NamedTuple):
     attend: Callable[[Queries, Stored, Layout, int | None, float | None], Queries]
 
 
+def cached_heads(config: DecoderConfig, shards: int, backend: str) -> int:
+    """A TPU's kernel takes 1, 2, 4 or a multiple of 8 key heads a device; others are padded."""
+    own = config.stored_heads(shards) // shards
+    if backend == "tpu" and config.head_dim % _HEAD_MULTIPLES[backend] == 0:
+        own = min(round_up(own), -(-own // 8) * 8)
+    return own * shards
+
+
 def choose_kernel(config: DecoderConfig, mesh: Mesh, dtype: jnp.dtype, sizes: StepSizes) -> Kernel:
-    plain, backend = Kernel("xla", functools.partial(xla.attend, sizes)), jax.default_backend()
+    backend = jax.default_backend()
+    plain = Kernel(
+        "xla", functools.partial(_on_each_device, functools.partial(xla.attend, sizes), mesh)
+    )
     if (
         backend not in _HEAD_MULTIPLES
         or dtype != jnp.bfloat16
         or config.head_dim % _HEAD_MULTIPLES[backend]
     ):
         return plain
-    kernel = Kernel(backend, functools.partial(_on_each_device, backend, mesh))
+
+    def attend(*arguments: Any, **options: Any) -> Queries:  # Pallas imports slowly, and may fail
+        return importlib.import_module(f"{__package__}.{backend}").attend(*arguments, **options)
+
+    kernel = Kernel(backend, functools.partial(_on_each_device, attend, mesh))
 
     def trial(attend: Callable) -> list[Queries]:
         windows = [None, 100] if config.window else [None]
@@ -43,9 +58,9 @@ def choose_kernel(config: DecoderConfig, mesh: Mesh, dtype: jnp.dtype, sizes: St
             lambda *given: [attend(*given, x, config.attention_cap) for x in windows],
             out_shardings=replicated(mesh),
         )
-        queries, stored, layout = example(
-            config.heads, config.stored_heads(mesh.size), config.head_dim, sizes.page
-        )
+        kv_heads = cached_heads(config, mesh.size, backend)
+        heads = kv_heads * config.heads // config.stored_heads(mesh.size)
+        queries, stored, layout = example(heads, kv_heads, config.head_dim, sizes.page)
         return program(
             *put((queries, stored), NamedSharding(mesh, BY_HEAD)), put(layout, replicated(mesh))
         )
@@ -57,7 +72,7 @@ def choose_kernel(config: DecoderConfig, mesh: Mesh, dtype: jnp.dtype, sizes: St
 
 
 def _on_each_device(
-    backend: str,
+    kernel: Callable,
     mesh: Mesh,
     queries: Queries,
     stored: Stored,
@@ -65,7 +80,6 @@ def _on_each_device(
     window: int | None,
     cap: float | None,
 ) -> Queries:
-    kernel = importlib.import_module(f"{__package__}.{backend}").attend  # Pallas imports slowly
     attended = jax.shard_map(
         functools.partial(kernel, window=window, cap=cap),
         mesh=mesh,

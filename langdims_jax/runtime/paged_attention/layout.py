@@ -65,11 +65,24 @@ def storage_type(dtype: jnp.dtype) -> jnp.dtype:
     return jnp.dtype(jnp.uint16) if as_bits else dtype
 
 
-def as_numbers(stored: Array) -> Array:
-    return stored.view(jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
+def as_numbers(stored: Array, widen: bool) -> Array:
+    if stored.dtype != jnp.uint16:
+        return stored
+    return (
+        (stored.astype(jnp.uint32) << 16).view(jnp.float32) if widen else stored.view(jnp.bfloat16)
+    )
 
 
 def store(stored: Stored, slots: Int[Array, " tokens"], new: KeyValues) -> Stored:
     both = jnp.stack(new, axis=2).reshape(len(slots), *stored.shape[1:])
     numbers = both.astype(jnp.bfloat16 if stored.dtype == jnp.uint16 else stored.dtype)
     return stored.at[slots].set(numbers.view(stored.dtype))
+
+
+def with_heads(x: Queries, heads: int, shards: int) -> Queries:
+    """Pads each device's heads with zeros, or cuts those off again."""
+    if x.shape[1] == heads:
+        return x
+    added = (0, 0, 0), (0, 0, 0), (0, (heads - x.shape[1]) // shards, 0), (0, 0, 0)
+    by_device = x.reshape(len(x), shards, -1, x.shape[2])
+    return jax.lax.pad(by_device, jnp.zeros((), x.dtype), added).reshape(len(x), heads, -1)

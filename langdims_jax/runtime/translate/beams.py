@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from langdims_jax.errors import require_range
-from langdims_jax.runtime.sampling import NOT_FINITE, first_best
-
-_GROUP = 64  # logits, of which only the best is looked at first
+from langdims_jax.runtime.sampling import NOT_FINITE, likeliest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Beams(NamedTuple):
         """Adds a token. Also returns `best`, with a count of 0 where the search goes on."""
         rows, beams, _ = logits.shape
         count = 1 if beams == 1 else 2 * beams  # so that enough go on even if each could end
-        scores, tokens = _likeliest(jnp.where(barred, -jnp.inf, logits), count)
+        scores, tokens = likeliest(jnp.where(barred, -jnp.inf, logits), count)
         if beams > 1:  # greedy search needs no probabilities
             scores -= jax.nn.logsumexp(logits, axis=-1, keepdims=True)
         totals, order = jax.lax.top_k((scores + self.scores[..., None]).reshape(rows, -1), count)
@@ -65,7 +63,7 @@ class Beams(NamedTuple):
 
         ends, penalty = (tokens == end_token) | (length >= limit), length**length_penalty
         ended = jnp.where(ends, totals / penalty, -jnp.inf)[:, :beams]
-        first, highest = first_best(ended)
+        first, highest = ended.argmax(1), ended.max(1)
         newest = jnp.concatenate([length, grown[row[:, 0], first]], axis=1)
         best = jnp.where((highest > self.finished[:, 0])[:, None], newest, self.best)
         finished = jax.lax.top_k(jnp.concatenate([self.finished, ended], axis=1), beams)[0]
@@ -75,15 +73,3 @@ class Beams(NamedTuple):
         counts = jnp.where(jnp.isnan(scores).any((1, 2)), NOT_FINITE, best[:, 0] * is_done)
         slots = self.slots[row, parents[row, kept]]
         return Beams(going, grown[row, kept], slots, finished, best), best.at[:, 0].set(counts)
-
-
-def _likeliest(logits: Float[Array, "*rows vocab"], count: int) -> tuple[Array, Array]:
-    """As `top_k`, which is slow on a whole vocabulary. The best lie in the best groups."""
-    *rows, vocab = logits.shape
-    if vocab % _GROUP or vocab < 4 * _GROUP * count:
-        return jax.lax.top_k(logits, count)  # type: ignore[return-value]
-    groups = logits.reshape(*rows, -1, _GROUP)
-    chosen = jnp.sort(jax.lax.top_k(groups.max(-1), count)[1])
-    members = jnp.take_along_axis(groups, chosen[..., None], axis=-2).reshape(*rows, -1)
-    best, places = jax.lax.top_k(members, count)
-    return best, jnp.take_along_axis(chosen, places // _GROUP, axis=-1) * _GROUP + places % _GROUP

@@ -70,7 +70,7 @@ class TranslationScheduler(Scheduler[tuple[int, list[int]]]):
             runs=rows, tile=self.stride
         )
         step = self._step(shape, plan.runs)
-        # A decoder's seeds would go where these lengths of the sources do.
+        # A search draws no random numbers, so the sources' lengths travel in place of seeds.
         step.parts.seats[: len(seats)], step.parts.seeds[: len(seats), 0] = (
             seats,
             self.prompt_end[seats],

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import langdims_jax as ld
+from langdims_jax.runtime import model_runner
 from langdims_jax.runtime.generate import scheduler
 from langdims_jax.runtime.generate.completing import complete
 from langdims_jax.runtime.generate.requests import Request
@@ -164,3 +165,9 @@ def test_interleaved_streams_do_not_disturb_each_other(tiny, expected):
     first, second = (ld.stream(tiny, PROMPTS, decoding=DECODING, batch_size=3) for _ in range(2))
     for finished in zip(*zip(first, second, strict=True), strict=True):
         assert [text for _, text in sorted(finished)] == expected
+
+
+def test_padding_the_heads_of_the_cache_changes_nothing(tiny_folder, expected, monkeypatch):
+    monkeypatch.setattr(model_runner, "cached_heads", lambda config, shards, _: 3 * shards)
+    model = ld.load_model(tiny_folder, dtype="float32", mesh="1x2")
+    assert ld.generate(model, PROMPTS[:2], decoding=DECODING) == expected[:2]
