@@ -7,10 +7,10 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import run
-from langdims_jax.hardware.step_sizes import step_sizes_for
-from langdims_jax.runtime import model_runner, replicas
+from langdims_jax.hardware import step_sizes
+from langdims_jax.runtime import replicas
 from langdims_jax.runtime.scheduler import Scheduler
-from langdims_jax.runtime.translate import runner
+from tests import few_shapes
 from tests.helpers import Oracle, make_checkpoint
 from tests.scale.jobs import jobs  # noqa: F401
 from tests.studies import bert, corpus, wals  # noqa: F401
@@ -40,11 +40,9 @@ def use_sizes(monkeypatch):
     """Gives the models that are loaded next the step sizes of some backend, with changes."""
 
     def use(backend=None, **changes):
-        def sizes(dtype):
-            return dataclasses.replace(step_sizes_for(dtype, backend), **changes)
-
-        for module in (model_runner, runner):
-            monkeypatch.setattr(module, "step_sizes_for", sizes)
+        sizes = few_shapes.REAL.get(backend) or step_sizes.step_sizes_for(jax.numpy.float32)
+        for name in ("CPU", "ACCELERATOR"):
+            monkeypatch.setattr(step_sizes, name, dataclasses.replace(sizes, **changes))
 
     return use
 

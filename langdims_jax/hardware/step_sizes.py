@@ -26,43 +26,47 @@ class StepSizes:
     compiler_options: dict[str, bool] | None = None
 
 
+# Every padded row costs arithmetic, so sizes are dense; one block compiles quickly.
+CPU = StepSizes(
+    decode=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),
+    prefill=(32, 64, 128, 256, 512),
+    step_cost=8,
+    page=1,
+    tile=16,
+    key_chunk=32,
+    gather_bytes=1 << 20,
+    layers_per_call=1,
+    lookahead=0,
+    burst=1,
+    compiles_ahead=False,
+    encoder=(32, 64, 128, 256, 512),
+)
+ACCELERATOR = StepSizes(
+    decode=(8, 32, 64, 128, 192, 256),
+    prefill=(64, 128, 192, 256, 512, 1024, 2048),
+    step_cost=64,
+    page=16,
+    tile=32,
+    key_chunk=512,
+    gather_bytes=1 << 30,
+    layers_per_call=8,
+    lookahead=1,
+    burst=4,
+    compiles_ahead=True,
+    encoder=(8192,),
+)
+
+
 def step_sizes_for(dtype: jnp.dtype, backend: str | None = None) -> StepSizes:
-    backend = backend or jax.default_backend()
-    if backend == "cpu":
-        # Every padded row costs arithmetic, so sizes are dense; one block compiles quickly.
-        # A bfloat16 product with one row is ten times slower than one with two.
-        small = (1,) if dtype == jnp.float32 else ()
-        return StepSizes(
-            decode=(*small, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),
-            prefill=(32, 64, 128, 256, 512),
-            step_cost=8,
-            page=1,
-            tile=16,
-            key_chunk=32,
-            gather_bytes=1 << 20,
-            layers_per_call=1,
-            lookahead=0,
-            burst=1,
-            compiles_ahead=False,
-            encoder=(32, 64, 128, 256, 512),
-        )
-    # Left to tune its own float32 products, the compiler takes half a minute on a 7B model.
-    slow_tuning = backend == "gpu" and dtype == jnp.float32
-    return StepSizes(
-        decode=(8, 32, 64, 128, 192, 256),
-        prefill=(64, 128, 192, 256, 512, 1024, 2048),
-        step_cost=64,
-        page=16,
-        tile=32,
-        key_chunk=512,
-        gather_bytes=1 << 30,
-        layers_per_call=8,
-        lookahead=1,
-        burst=4,
-        compiles_ahead=True,
-        encoder=(8192,),
-        compiler_options={"xla_gpu_enable_triton_gemm": False} if slow_tuning else None,
-    )
+    match backend or jax.default_backend(), dtype == jnp.float32:
+        case "cpu", True:
+            return CPU
+        case "cpu", False:  # a bfloat16 product with one row is ten times slower than with two
+            return dataclasses.replace(CPU, decode=tuple(n for n in CPU.decode if n > 1))
+        case "gpu", True:  # left to tune float32 products, the compiler takes half a minute
+            options = {"xla_gpu_enable_triton_gemm": False}
+            return dataclasses.replace(ACCELERATOR, compiler_options=options)
+    return ACCELERATOR
 
 
 def fit_step(wanted: int, sizes: Sequence[int], padding: int, above: int = 0) -> int:

@@ -153,7 +153,7 @@ def test_search_is_the_same_on_the_accelerators_sizes_and_when_preempted(
     expected = ld.translate(
         ld.load_translator(mt5, dtype="float32", mesh=1), ENGLISH[:12], **search
     )
-    use_sizes("gpu", compiler_options=None, encoder=(512,))
+    use_sizes("gpu", encoder=(512,))
     preempted = limit_cache(model := ld.load_translator(mt5, dtype="float32", mesh=1), 400)
     assert ld.translate(model, ENGLISH[:12], **search) == expected and preempted
 

@@ -1,4 +1,4 @@
-"""One process of a job on this machine: python host.py COMMANDS_AS_JSON [FUNCTION CALLS].
+"""One process of a local job: python -m tests.scale.host COMMANDS_AS_JSON [FUNCTION CALLS].
 
 With a function of the package, the process kills itself when that has run so many times.
 """
@@ -16,6 +16,7 @@ from jax._src.lib import _jax
 
 from langdims_jax.cli.main import run
 from langdims_jax.runtime import replicas
+from tests import few_shapes  # noqa: F401
 
 
 def die_after(function, calls):

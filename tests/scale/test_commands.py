@@ -13,6 +13,8 @@ from langdims_jax.finetune.loop import Checkpoints
 from langdims_jax.finetune.stage import Trainee
 from tests.scale.jobs import assert_agree, lines
 
+ROOT = Path(__file__).parents[2]
+
 
 def on_two_hosts(commands, folder, victim=None, death=(), extra=((), ())):
     """Returns each process's exit status and what it printed. Survivors of a kill are stopped."""
@@ -22,10 +24,12 @@ def on_two_hosts(commands, folder, victim=None, death=(), extra=((), ())):
     logs, processes = [folder / f"log{n}" for n in (0, 1)], []
     for n, log in enumerate(logs):
         own = json.dumps([[*each, *joining, f"--process={n}", *extra[n]] for each in commands])
-        command = [sys.executable, Path(__file__).with_name("host.py"), own]
+        command = [sys.executable, "-m", "tests.scale.host", own]
         with log.open("wb") as file:
             dying = death if n == victim else ()
-            processes.append(subprocess.Popen([*command, *dying], stdout=file, stderr=file))
+            processes.append(
+                subprocess.Popen([*command, *dying], cwd=ROOT, stdout=file, stderr=file)
+            )
     try:
         for process in processes if victim is None else [processes[victim]]:
             process.wait(timeout=600)

@@ -34,7 +34,11 @@ def expected(oracle):
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, None])
-def test_outputs_match_transformers_in_any_batch_and_order(tiny, expected, batch_size):
+def test_outputs_match_transformers_in_any_batch_and_order(
+    tiny_folder, expected, use_sizes, batch_size
+):
+    use_sizes("cpu")
+    tiny = ld.load_model(tiny_folder, dtype="float32", mesh=1)
     order = random.Random(batch_size or 0).sample(range(len(PROMPTS)), len(PROMPTS))
     found = ld.generate(tiny, [PROMPTS[i] for i in order], decoding=DECODING, batch_size=batch_size)
     assert found == [expected[i] for i in order]
@@ -44,7 +48,7 @@ def test_outputs_match_transformers_in_any_batch_and_order(tiny, expected, batch
 def test_the_accelerators_step_sizes_give_the_same_outputs(
     tiny_folder, expected, use_sizes, monkeypatch, batch_size, bursts
 ):
-    use_sizes("gpu", layers_per_call=3, compiles_ahead=False, compiler_options=None)
+    use_sizes("gpu", layers_per_call=3, compiles_ahead=False)
     monkeypatch.setattr(scheduler, "_STEPS_WORTH_BURSTS", 0 if bursts else 10**9)
     model, counts = ld.load_model(tiny_folder, dtype="float32", mesh=1), set()
     run = model.runner.run
@@ -56,7 +60,7 @@ def test_the_accelerators_step_sizes_give_the_same_outputs(
 def test_all_shapes_are_compiled_before_the_first_step(
     tiny_folder, expected, use_sizes, monkeypatch
 ):
-    use_sizes("gpu", decode=(4, 8), prefill=(32, 64), compiler_options=None)
+    use_sizes("gpu", decode=(4, 8), prefill=(32, 64))
     model = ld.LanguageModel(tiny_folder, "float32", mesh=1)
     run, events = model.runner.run, []
     monkeypatch.setattr(model.runner, "run", lambda *x: events.append("step") or run(*x))

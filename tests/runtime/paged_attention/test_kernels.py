@@ -56,6 +56,16 @@ def test_the_gpu_kernel_matches_float64_when_interpreted(heads, kv_heads, window
     assert relative_error(np.asarray(found[:REAL], float), expected) < 0.02
 
 
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "window", "cap"), [(2, 128, None, None), (6, 256, 40, 3.0)]
+)
+def test_the_gpu_kernel_lowers_for_a_gpu(heads, head_dim, window, cap):
+    """The interpreter accepts much that Mosaic does not."""
+    program = jax.jit(gpu.attend, static_argnums=(3, 4))
+    traced = program.trace(*kernels.example(heads, 2, head_dim, 16), window, cap)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.parametrize(("window", "cap"), OPTIONS)
 def test_the_tpu_kernel_is_given_the_layout_of_its_reference(monkeypatch, window, cap):
     def reference(*arrays, num_kv_pages_per_block, num_queries_per_block, **options):
