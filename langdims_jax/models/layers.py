@@ -32,7 +32,7 @@ def project(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "tokens outputs"]:
     """x @ weight.T, accumulated in float32."""
-    if jax.default_backend() == "cpu" and weight.dtype == jnp.float32 and len(x) <= 256:
+    if jax.default_backend() == "cpu" and weight.dtype == jnp.float32 and len(x) <= 128:
         # XLA repacks the right operand on every call, so the weights go on the left: up to twice
         # as fast below 64 tokens. The barriers keep the compiler from swapping them back.
         barrier = jax.lax.optimization_barrier

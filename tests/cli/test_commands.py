@@ -76,6 +76,7 @@ def test_find_resumes_after_a_finished_language(cli, refused, model, monkeypatch
 def test_a_killed_generate_keeps_its_rows_and_resumes(cli, refused, model, tiny, tmp_path):
     (tmp_path / "in.txt").write_text("\n".join(ENGLISH))
     command = "generate", *model, "--prompts=in.txt", "--out=out.jsonl", "--temperature=1"
+    command += ("--max_new_tokens=20",)
     out = tmp_path / "out.jsonl"
     with subprocess.Popen(
         [sys.executable, "-m", "langdims_jax", *command, "--batch_size=2"]
@@ -86,7 +87,7 @@ def test_a_killed_generate_keeps_its_rows_and_resumes(cli, refused, model, tiny,
     assert "unfinished" in refused("score", "--generations=out.jsonl", "--lang=fr")
     assert "other settings (seed)" in refused(*command, "--seed=1")
     assert 3 <= cli(*command)["resumed"] < 100
-    expected = ld.generate(tiny, ENGLISH, decoding=ld.Decoding(temperature=1))
+    expected = ld.generate(tiny, ENGLISH, decoding=ld.Decoding(20, temperature=1))
     assert [row["output"] for row in read_rows(out)] == expected
     assert cli(*command)["resumed"] == 100
 

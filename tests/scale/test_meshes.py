@@ -41,8 +41,8 @@ def test_copies_are_loaded_only_for_work_that_needs_them(tiny_folder, monkeypatc
     model, used = ld.LanguageModel(tiny_folder, "float32"), []
 
     class Idle:
-        def __init__(self, replica, requests, *_):
-            used.append((replica.mesh.devices.item().id, len(requests)))
+        def __init__(self, runner, requests, *_):
+            used.append((runner._mesh.devices.item().id, len(requests)))
             self.run = list
 
     monkeypatch.setattr(completing, "scheduler_for", Idle)

@@ -6,6 +6,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+import sklearn
 import torch
 from sklearn.metrics import average_precision_score
 
@@ -89,7 +90,9 @@ def test_kojima_matches_scikit_learn(tmp_path, use_sizes, family, layers_per_cal
     oracle = Oracle(make_checkpoint(tmp_path, family, **options))
     names, rows = activations(oracle, sum(CORPUS.values(), []), list(MODULES)[:7])
     means, is_french = np.stack([row.mean(0) for row in rows]), np.repeat(list(CORPUS), 40) == "fr"
-    order = np.argsort([-average_precision_score(is_french, unit) for unit in means.T])
+    labels = np.broadcast_to(is_french[:, None], means.shape)
+    with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
+        order = np.argsort(-average_precision_score(labels, means, average=None))
     chosen = [*order[:25], *order[-25:]]
     expected = {names[n]: np.median(means[is_french, n]) for n in chosen}
 
