@@ -4,12 +4,13 @@ import json
 import os
 
 import jax
+import numpy as np
 import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli.main import run
 from langdims_jax.hardware import step_sizes
-from langdims_jax.runtime import replicas
+from langdims_jax.runtime import kv_cache, replicas
 from langdims_jax.runtime.scheduler import Scheduler
 from tests import few_shapes
 from tests.helpers import Oracle, make_checkpoint
@@ -36,6 +37,18 @@ def private_cache(tmp_path_factory):
 def one_copy(monkeypatch):
     """Every copy of a model compiles anew, so only the tests of scale share prompts out."""
     monkeypatch.setattr(replicas, "_FEWEST_ROWS", 10**6)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def dirty_cache():
+    """A CPU's cache starts with whatever its memory held, so reading too far must show."""
+    clear = kv_cache._clear_scratch
+
+    def soil(context, stored):
+        np.asarray(stored)[:4096].view(np.uint8)[:] = 255  # NaN
+        clear(context, stored)
+
+    kv_cache._clear_scratch = soil
 
 
 @pytest.fixture

@@ -1,12 +1,14 @@
 """The KV cache of decoders and T5, and how much memory it takes."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int
 
@@ -114,16 +116,24 @@ class CachingRunner:
         return cache_share(jax.default_backend()) * (free_bytes(self._mesh) - promised)
 
     def _allocate(self, slots: int) -> Stored:
+        heads, head_dim = self._slot_shape
+        shard = jax.ShapeDtypeStruct((slots, heads // self._mesh.size, head_dim), self._dtype)
         return jax.jit(_fresh, static_argnums=(0, 1), out_shardings=self._by_head)(
-            (slots, *self._slot_shape), self._dtype
+            shard, self._mesh
         )
 
 
-def _fresh(shape: tuple[int, ...], dtype: jnp.dtype) -> Stored:
-    """A CPU's memory is taken only as it is written. Kernels read whole pages, which need zeros."""
+def _fresh(shard: jax.ShapeDtypeStruct, mesh: Mesh) -> Stored:
+    """Kernels read whole pages, which need zeros. On a CPU, filling would take the memory at once,
+    as even `lax.empty` does."""
+    make = functools.partial(jnp.zeros, shard.shape, shard.dtype)
     if jax.default_backend() == "cpu":
-        return jax.lax.empty(shape, dtype).at[SCRATCH].set(0)
-    return jnp.zeros(shape, dtype)
+        make = buffer_callback(_clear_scratch, shard)
+    return jax.shard_map(make, mesh=mesh, in_specs=(), out_specs=BY_HEAD, check_vma=False)()
+
+
+def _clear_scratch(_: Any, stored: Any) -> None:
+    np.asarray(stored)[SCRATCH] = 0
 
 
 def _fit(

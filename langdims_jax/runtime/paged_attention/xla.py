@@ -165,7 +165,7 @@ def _mix(weights: Scores, fetch: Fetch, places: Places, size: int) -> Tiled:
     if size == 1 and (jax.default_backend() == "cpu" or weights.shape[2] == 1):
         by_key, values = _kept_apart(jnp.moveaxis(weights, -1, 1))[..., None], fetch(places)
         # A written-out sum vectorises; XLA's own reduction over a middle axis does not.
-        terms = 32 if jax.default_backend() == "cpu" else 16  # a CPU's whole chunk of keys
-        partial = sum(by_key[:, n::terms] * values[:, n::terms, :, None] for n in range(terms))
+        terms = min(32 if jax.default_backend() == "cpu" else 16, places.shape[1])
+        partial = functools.reduce(jax.lax.add, jnp.split(by_key * values[:, :, :, None], terms, 1))
         return _kept_apart(partial).sum(1)
     return contract("thrk,thkd->thrd", weights, fetch(places.swapaxes(1, 2)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from langdims_jax.errors import require_range
 from langdims_jax.runtime.sampling import NOT_FINITE, likeliest
@@ -43,7 +43,7 @@ class Beams(NamedTuple):
     def advance(
         self,
         logits: Float[Array, "rows beams vocab"],
-        barred: Bool[Array, " vocab"],
+        barred: Int[Array, " n"],
         written: Int[Array, " rows"],
         end_token: int,
         limit: Int[Array, ""],
@@ -52,9 +52,11 @@ class Beams(NamedTuple):
         """Adds a token. Also returns `best`, with a count of 0 where the search goes on."""
         rows, beams, _ = logits.shape
         count = 1 if beams == 1 else 2 * beams  # so that enough go on even if each could end
-        scores, tokens = likeliest(jnp.where(barred, -jnp.inf, logits), count)
-        if beams > 1:  # greedy search needs no probabilities
-            scores -= jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        # Greedy search needs no probabilities. The barrier lets the logits be barred in place.
+        whole = jax.nn.logsumexp(logits, axis=-1, keepdims=True) if beams > 1 else jnp.zeros(())
+        logits, whole = jax.lax.optimization_barrier((logits, whole))
+        scores, tokens = likeliest(logits.at[..., barred].set(-jnp.inf), count)
+        scores -= whole
         totals, order = jax.lax.top_k((scores + self.scores[..., None]).reshape(rows, -1), count)
         row, length = jnp.arange(rows)[:, None], written[:, None] + 1
         parents, tokens = order // count, tokens.reshape(rows, -1)[row, order]

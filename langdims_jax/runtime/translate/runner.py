@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from langdims_jax.hardware.compilation import compile_module, into_stages
-from langdims_jax.hardware.step_sizes import StepSizes, step_sizes_for
+from langdims_jax.hardware.step_sizes import StepSizes, round_up, step_sizes_for
 from langdims_jax.models.attention import KeyValues
 from langdims_jax.models.sites import Hidden
 from langdims_jax.models.t5.network import T5, Attended, Heads, T5Block, T5Ends, TokenGrid
@@ -36,9 +36,12 @@ class T5Runner(CachingRunner):
         self, t5: T5, barred: Bool[np.ndarray, " vocab"], mesh: Mesh, dtype: jnp.dtype
     ) -> None:
         self.config = config = t5.ends.config
-        # Beams share their past slot by slot, so a page is one slot on every device.
+        # Beams share their past slot by slot, so a page is one slot on every device. A T5's steps
+        # are short, and sizes between the powers of two would not repay their programs.
+        sizes = step_sizes_for(dtype)
+        decode = tuple(size for size in sizes.decode if size == round_up(size))
         sizes, windows = (
-            dataclasses.replace(step_sizes_for(dtype), page=1),
+            dataclasses.replace(sizes, page=1, decode=decode),
             [None] * config.decoder_layers,
         )
         super().__init__(windows, config.heads, config.head_dim, mesh, dtype, sizes)
@@ -50,7 +53,7 @@ class T5Runner(CachingRunner):
         stages = into_stages(blocks, self.sizes)
         self.span, self._stages = len(stages[0]), [jax.tree.leaves(stage) for stage in stages]
         self._whole, self._ends = jax.tree.leaves(t5), jax.tree.leaves(t5.ends)
-        self._barred = jax.device_put(barred, same)
+        self._barred = jax.device_put(np.flatnonzero(barred), same)
         self._bias = t5.ends.bias(np.arange(config.max_distance + 1), causal=True)
 
         jit = functools.partial(compile_module, compiler_options=self.sizes.compiler_options)
@@ -157,7 +160,7 @@ def _choose(
     step: Step,
     hidden: Hidden,
     beams: Beams,
-    barred: Bool[Array, " vocab"],
+    barred: Int[Array, " n"],
     rules: Rules,
 ) -> tuple[Beams, Int[Array, "1 rows 1+length"]]:
     logits = ends.logits(ends.decoder_norm(hidden)).reshape(*beams.scores.shape, -1)

@@ -2,6 +2,7 @@ import random
 
 import jax
 import numpy as np
+import psutil
 import pytest
 
 import langdims_jax as ld
@@ -175,3 +176,11 @@ def test_padding_the_heads_of_the_cache_changes_nothing(tiny_folder, expected, m
     monkeypatch.setattr(model_runner, "cached_heads", lambda config, shards, _: 3 * shards)
     model = ld.load_model(tiny_folder, dtype="float32", mesh="1x2")
     assert ld.generate(model, PROMPTS[:2], decoding=DECODING) == expected[:2]
+
+
+def test_the_cache_takes_memory_only_as_it_is_written(tiny_folder):
+    runner = ld.load_model(tiny_folder, dtype="float32", mesh=1).runner
+    before = psutil.Process().memory_info().rss
+    cache = jax.block_until_ready(runner.borrow_cache([500] * 2000).layers)
+    size = sum(layer.nbytes for layer in cache)
+    assert size > 5e8 and psutil.Process().memory_info().rss - before < size / 4
