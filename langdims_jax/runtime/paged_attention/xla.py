@@ -166,6 +166,7 @@ def _mix(weights: Scores, fetch: Fetch, places: Places, size: int) -> Tiled:
         by_key, values = _kept_apart(jnp.moveaxis(weights, -1, 1))[..., None], fetch(places)
         # A written-out sum vectorises; XLA's own reduction over a middle axis does not.
         terms = min(32 if jax.default_backend() == "cpu" else 16, places.shape[1])
-        partial = functools.reduce(jax.lax.add, jnp.split(by_key * values[:, :, :, None], terms, 1))
+        factors = (jnp.split(x, terms, axis=1) for x in (by_key, values[:, :, :, None]))
+        partial = functools.reduce(jax.lax.add, map(jax.lax.mul, *factors, strict=True))
         return _kept_apart(partial).sum(1)
     return contract("thrk,thkd->thrd", weights, fetch(places.swapaxes(1, 2)))
