@@ -5,7 +5,7 @@ from .finetune.training import Materials as Materials
 from .finetune.training import Training as Training
 from .finetune.translation import translate as translate
 from .hardware.hosts import connect_hosts as connect_hosts
-from .hardware.hosts import shared_output as shared_output
+from .hardware.shared_output import shared_output as shared_output
 from .metrics.answers import score_answers as score_answers
 from .metrics.scores import Scores as Scores
 from .metrics.scores import score as score

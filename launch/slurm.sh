@@ -13,4 +13,4 @@ source "$(dirname "$0")/common.sh"
 gpus=${GPUS_PER_NODE:-8}
 perform sbatch --job-name=langdims --nodes="${NODES:-1}" --gpus-per-node="$gpus" \
     --ntasks-per-node="$gpus" --cpus-per-task="${CPUS_PER_GPU:-4}" --requeue --open-mode=append \
-    "$(dirname "$0")/slurm_job.sh" langdims "$@" --distributed
+    --signal=TERM@120 "$(dirname "$0")/slurm_job.sh" langdims "$@" --distributed

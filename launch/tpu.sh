@@ -1,52 +1,105 @@
 #!/usr/bin/env bash
-# Runs a flagfile on every worker of a TPU pod.
+# Runs a flagfile on every worker of a TPU pod, which it gets as a queued resource.
 #
-#   TPU=NAME ZONE=ZONE launch/tpu.sh [--dry_run] create | install | delete
+#   TPU=NAME ZONE=ZONE launch/tpu.sh [--dry_run] create | install | status | logs | delete
 #   TPU=NAME ZONE=ZONE launch/tpu.sh [--dry_run] run | all  COMMAND FLAGFILE --out=gs://... [--flag=value ...]
 #
-# `all` creates, installs, runs, and deletes the pod whether or not the run succeeds.
-# Optional: PROJECT, ACCELERATOR (v5litepod-16), RUNTIME (v2-alpha-tpuv5-lite), SPOT=1, and HF_TOKEN,
-# which `install` copies to the workers.
+# `all` creates, installs and runs, begins again after a pre-emption, and deletes the pod once the
+# job has ended or on Ctrl-C. If the connection is lost, the job goes on and the pod stays.
+# Optional: PROJECT, ACCELERATOR (v5litepod-16), RUNTIME (v2-alpha-tpuv5-lite), SPOT=1, ATTEMPTS (10),
+# POLL_SECONDS (30), and HF_TOKEN, which `install` copies to the workers.
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
 [[ $# -gt 0 && -n ${TPU:-} && -n ${ZONE:-} ]] || usage
 [[ $TPU =~ ^[a-z][-a-z0-9]*$ ]] || refuse "TPU must be lowercase letters, digits and hyphens."
 
+readonly PREEMPTED=143 UNREACHABLE=75 TRIES=60
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-tpu_vm() {
-    perform gcloud compute tpus tpu-vm "$@" --zone="$ZONE" ${PROJECT:+"--project=$PROJECT"}
+tpus() {
+    perform gcloud compute tpus "$@" --zone="$ZONE" ${PROJECT:+"--project=$PROJECT"}
 }
 
 on_workers() {
-    tpu_vm ssh "$TPU" --worker=all --command="$1"
+    tpus tpu-vm ssh "$TPU" --worker=all --command="$(quoted bash tpu_worker.sh "$@")"
 }
 
-to_workers() {
-    tpu_vm scp "$scratch/$1" "$TPU:$1" --worker=all
+pause() {
+    sleep "${POLL_SECONDS:-30}"
+}
+
+state() {
+    tpus queued-resources describe "$TPU" --format='value(state.state)'
+}
+
+is_gone() {
+    [[ $(state 2>/dev/null) =~ ^(SUSPENDING|SUSPENDED|FAILED)$ ]]
+}
+
+# Prints what a command printed once it has reached every worker.
+persist() {
+    local try output
+    for ((try = 0; try < TRIES; try++)); do
+        output=$("$@") && printf '%s\n' "$output" && return
+        is_gone && return "$PREEMPTED"
+        pause
+    done
+    return "$UNREACHABLE"
+}
+
+send() {
+    persist tpus tpu-vm scp "$@" "$TPU:" --worker=all
+}
+
+# Has every worker carry out a step, and returns the highest of their statuses.
+step() {
+    local id states highest
+    id=$(date +%Y%m%d-%H%M%S)-$RANDOM
+    $dry_run && on_workers step "$id" "$@" && return
+    while true; do
+        states=$(persist on_workers step "$id" "$@") || return
+        grep -qE ': (running|absent)$' <<<"$states" || break
+        pause
+    done
+    on_workers logs "$id" || true
+    grep -qE ": ended ($PREEMPTED|lost)$" <<<"$states" && return "$PREEMPTED"
+    highest=$(sed -n 's/.*: ended //p' <<<"$states" | sort -n | tail -n 1)
+    [[ $highest != 0 ]] && is_gone && return "$PREEMPTED"
+    return "${highest:-1}"
+}
+
+request() {
+    tpus queued-resources create "$TPU" --node-id="$TPU" \
+        --accelerator-type="${ACCELERATOR:-v5litepod-16}" \
+        --runtime-version="${RUNTIME:-v2-alpha-tpuv5-lite}" \
+        --scopes=https://www.googleapis.com/auth/cloud-platform ${SPOT:+--spot}
+}
+
+await_pod() {
+    while ! $dry_run; do
+        case $(state) in
+        ACTIVE) break ;;
+        SUSPENDING | SUSPENDED) return "$PREEMPTED" ;;
+        FAILED) echo "The request for $TPU failed." >&2 && return 1 ;;
+        esac
+        pause
+    done
 }
 
 create() {
-    tpu_vm create "$TPU" --accelerator-type="${ACCELERATOR:-v5litepod-16}" \
-        --version="${RUNTIME:-v2-alpha-tpuv5-lite}" \
-        --scopes=https://www.googleapis.com/auth/cloud-platform ${SPOT:+--spot}
+    request && await_pod
 }
 
 install() {
     # The token travels as a file, so that no command line or log shows it.
-    (umask 077 && printf '%s' "${HF_TOKEN:-}" >"$scratch/token")
-    tar -czf "$scratch/langdims.tgz" --exclude=__pycache__ -C "$scratch" token \
-        -C "$root" langdims_jax experiments setup.cfg pyproject.toml README.md .python-version
-    to_workers langdims.tgz
-    # PyTorch reads the default mT5, which has no safetensors.
-    # uv fetches the Python that .python-version names, since the images' own is older.
-    on_workers "rm -rf langdims && mkdir -m 700 langdims && tar -xzf langdims.tgz -C langdims \
-&& rm langdims.tgz && cd langdims && python3 -m pip install --quiet --user uv \
-&& python3 -m uv venv --quiet && python3 -m uv pip install --quiet -p .venv --torch-backend=cpu \
-'.[tpu,pytorch]'"
+    (
+        umask 077 && printf '%s' "${HF_TOKEN:-}" >"$scratch/token" &&
+            tar -czf "$scratch/langdims.tgz" --exclude=__pycache__ -C "$scratch" token -C "$root" \
+                langdims_jax experiments setup.cfg pyproject.toml README.md .python-version
+    ) && send "$scratch/langdims.tgz" "$root/launch/tpu_worker.sh" && step install
 }
 
 check_job() {
@@ -59,25 +112,52 @@ check_job() {
 }
 
 run() {
-    cp -- "$2" "$scratch/job.flags"
-    to_workers job.flags
-    on_workers "cd langdims && HF_TOKEN_PATH=\$PWD/token $(quoted .venv/bin/langdims "$1" \
-        --flagfile=../job.flags "${@:3}" --distributed)"
+    cp -- "$2" "$scratch/job.flags" && send "$scratch/job.flags" || return
+    may_be_running=true
+    step run "$1" "${@:3}"
+}
+
+status() {
+    state
+    on_workers status
+}
+
+logs() {
+    on_workers logs
 }
 
 delete() {
-    tpu_vm delete "$TPU" --quiet
+    local try
+    for ((try = 0; try < TRIES; try++)); do
+        tpus queued-resources delete "$TPU" --force --quiet && return
+        # It is refused while the pod is being made or removed.
+        [[ $(state) =~ ^(CREATING|PROVISIONING|SUSPEND) ]] || break
+        pause
+    done
+    echo "$TPU could not be deleted, and may still be billed." >&2
+    return 1
+}
+
+all() {
+    local attempt outcome
+    for ((attempt = 1; ; attempt++)); do
+        request # if that fails, a pod of this name is not ours to delete
+        trap 'delete; exit 130' INT
+        may_be_running=false outcome=0
+        await_pod && install && run "$@" || outcome=$?
+        if [[ $outcome == "$UNREACHABLE" ]] && $may_be_running; then
+            echo "$TPU cannot be reached, and its job goes on. Use status, logs and delete." >&2
+            return "$outcome"
+        fi
+        delete
+        trap - INT
+        [[ $outcome == "$PREEMPTED" && $attempt -lt ${ATTEMPTS:-10} ]] || return "$outcome"
+        echo "$TPU was pre-empted. The job resumes on a new pod." >&2
+    done
 }
 
 case $1 in
-create | install | delete) "$1" ;;
-run) check_job "${@:2}" && "$@" ;;
-all)
-    check_job "${@:2}"
-    create
-    trap 'rm -rf "$scratch"; delete' EXIT # only now: a pod that was there before is not ours
-    install
-    run "${@:2}"
-    ;;
+create | install | status | logs | delete) "$1" ;;
+run | all) check_job "${@:2}" && "$@" ;;
 *) usage ;;
 esac

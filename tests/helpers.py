@@ -12,6 +12,8 @@ import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from langdims_jax.data.downloads import SAMPLE
+from langdims_jax.steering.search.search import Search
+from langdims_jax.store.generations import Output
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")
@@ -145,3 +147,13 @@ def relative_error(found, expected):
 def disguised(texts):
     """A language that no identifier knows."""
     return [text.lower().translate(str.maketrans("aeioustnl", "ueaiokpmw")) for text in texts]
+
+
+def script_outputs(monkeypatch, script):
+    """A search scores `script(trial)` in place of what the model wrote."""
+    row = Search._row
+
+    def scripted(search, split, trial):
+        return row(search, split, trial._replace(output=Output(script(trial)), rambles=False))
+
+    monkeypatch.setattr(Search, "_row", scripted)

@@ -16,6 +16,7 @@ FLAGS: Flags = {
 def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model", "corpus", "out")
 
+    from langdims_jax.hardware.hosts import is_leader
     from langdims_jax.store.files import open_array
 
     paths = ld.embed_corpus(
@@ -28,6 +29,8 @@ def run(values: flags.FlagValues) -> options.Result:
         pooling=options.pooling_from(values),
         about={"flags": options.given_flags(values)},
     )
+    if not is_leader():
+        return {}
     return {
         "files": {lang: str(path) for lang, path in paths.items()},
         "shapes": {lang: open_array(path).shape for lang, path in paths.items()},

@@ -56,6 +56,9 @@ def complete_rows(
     """`run` takes the indices of the rows that are wanted, and the batch size."""
     from tqdm import tqdm
 
+    from langdims_jax.hardware.hosts import is_leader
+    from langdims_jax.hardware.shared_output import pooled
+    from langdims_jax.runtime.replicas import all_outputs
     from langdims_jax.store import generations
 
     inputs, result = [row.fields for row in rows], options.Result(n=len(rows))
@@ -64,13 +67,20 @@ def complete_rows(
             result["out"] = str(out := options.as_path(values.out))
             identity = model.identify(settings, {"flags": options.given_flags(values)})
             result["resumed"] = generations.write_generations(
-                out, inputs, identity, lambda missing: run(missing, values.batch_size), bar.update
+                out,
+                inputs,
+                identity,
+                lambda missing: run(missing, values.batch_size),
+                pooled,
+                bar.update,
             )
         else:
             result["rows"] = inputs.copy()
-            for index, output in run(list(range(len(rows))), values.batch_size):
+            for index, output in all_outputs(run(list(range(len(rows))), values.batch_size)):
                 result["rows"][index] = generations.with_output(inputs[index], output)
                 bar.update()
+    if not is_leader():
+        return result
     made = generations.read_generations(out) if values.out else result["rows"]
     if cut := sum(row.get("finish_reason") == generations.LENGTH for row in made):
         logger.warning(

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -32,6 +33,14 @@ COMMANDS = {
 }
 _BOM = "\ufeff"
 _OPERANDS = {"svcca": ("A.npy", "B.npy")}
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, as before a pre-emption. Like Ctrl-C, it leaves time to upload finished work."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
 
 
 def command_flags(name: str) -> flags.FlagValues:
@@ -65,9 +74,9 @@ def run(arguments: Sequence[str]) -> int:
                 command = importlib.import_module(f"langdims_jax.cli.{name}")
                 result = command.run(values, *map(surroundings.local_input, extra))
                 render = command.render
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print(f"langdims {name}: interrupted; the same command resumes.", file=sys.stderr)
-        return 130
+        return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except Exception as error:
         if not (message := _explain(error)):
             raise
@@ -115,6 +124,7 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import logging
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -41,7 +42,7 @@ def entered(values: flags.FlagValues) -> Iterator[bool]:
         def local_output(place: str) -> str:
             if given.get("dry_run") or not (is_distributed or buckets.is_url(place)):
                 return place
-            from langdims_jax.hardware.hosts import shared_output
+            from langdims_jax.hardware.shared_output import shared_output
 
             return stack.enter_context(shared_output(place))
 
@@ -62,8 +63,10 @@ def _keeping_interrupts() -> Iterator[None]:
     usual = sys.unraisablehook
 
     def hook(lost: sys.UnraisableHookArgs) -> None:
-        if lost.exc_type is KeyboardInterrupt:  # a moment later, or it would be lost in this hook
-            threading.Timer(0.01, _thread.interrupt_main).start()
+        if issubclass(lost.exc_type, KeyboardInterrupt):
+            # A moment later, or it would be lost in this hook.
+            number = signal.SIGINT if lost.exc_type is KeyboardInterrupt else signal.SIGTERM
+            threading.Timer(0.01, _thread.interrupt_main, [number]).start()
         else:
             usual(lost)
 

@@ -72,8 +72,9 @@ def run(values: flags.FlagValues) -> options.Result:
 
     from tqdm import tqdm
 
+    from langdims_jax.hardware.hosts import is_leader
+    from langdims_jax.steering.search.choosing import TEST
     from langdims_jax.steering.search.corpora import language_codes, open_corpus
-    from langdims_jax.steering.search.search import TEST
     from langdims_jax.steering.sweeps.results import results
 
     codes = language_codes(values.langs)
@@ -91,6 +92,8 @@ def run(values: flags.FlagValues) -> options.Result:
         batch_size=values.batch_size,
         progress=functools.partial(tqdm, unit="prompt", mininterval=1),
     )
+    if not is_leader():
+        return {}
     tested = [row for row in results(folder, [TEST]) if row["chosen"] or not folder.selects]
     return {"out": str(folder.path), "report": str(ld.write_report(folder)), "results": tested}
 

@@ -93,11 +93,13 @@ def fetch_test_set(name: str, source: str, target: str) -> list[tuple[str, str]]
     for dataset in (DATASETS[each] for each in names):
         if direction in dataset.langpairs:
             try:
-                _fetch_archives(dataset)
-                files = (
-                    dataset.get_source_file(direction),
-                    dataset.get_reference_files(direction)[0],
-                )
+                Path(dataset._outdir).parent.mkdir(parents=True, exist_ok=True)
+                with filelock.FileLock(f"{dataset._outdir}.lock"):  # ranks may share the folder
+                    _fetch_archives(dataset)
+                    files = (
+                        dataset.get_source_file(direction),
+                        dataset.get_reference_files(direction)[0],
+                    )
             except (
                 OSError,
                 EOFError,

@@ -11,22 +11,23 @@ import numpy as np
 
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import evaluation
+from langdims_jax.finetune.checkpoints import remove_checkpoints
 from langdims_jax.finetune.data.lexicon import commonest_words
 from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.finetune.data.reading import SPLIT_BY, Data
 from langdims_jax.finetune.data.vocabulary import Vocabulary
-from langdims_jax.finetune.loop import remove_checkpoints
 from langdims_jax.finetune.stage import Stage, run_stage
 from langdims_jax.finetune.training import CHECKPOINT_SECONDS, Materials, Training
 from langdims_jax.finetune.translation import PREPARATION, Preparation, Translation
 from langdims_jax.hardware.devices import make_mesh
 from langdims_jax.hardware.mesh_shape import parse_mesh, training_shape
+from langdims_jax.hardware.shared_output import pooled
 from langdims_jax.runtime.translate.model import TranslationModel
-from langdims_jax.store.buckets import CHECKPOINTS
 from langdims_jax.store.files import Fields, has_content, write_csv, write_json
 from langdims_jax.store.generations import read_generations, write_generations
 from langdims_jax.store.identity import digest
 from langdims_jax.store.record import claim, peek, record_path
+from langdims_jax.store.remote import CHECKPOINTS
 
 METRICS, VERSION = "metrics.json", 1
 _RESULTS = (METRICS, "report.html", "outputs.csv", "test.jsonl", "model", CHECKPOINTS, "stages")
@@ -167,7 +168,7 @@ def _translate_to(
     """A text that is over the model's length is cut, so that it cannot undo a finished training."""
     job = Translation(model, texts, truncate=True, num_beams=num_beams)
     rows = [{"prompt": text} for text in texts]
-    write_generations(path, rows, model.identify(job.settings), job.run)
+    write_generations(path, rows, model.identify(job.settings), job.run, pooled)
     return [row["output"] for row in read_generations(path)]
 
 

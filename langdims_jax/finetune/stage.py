@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from langdims_jax.errors import InputError
 from langdims_jax.finetune import export, loop
+from langdims_jax.finetune.checkpoints import Checkpoints
 from langdims_jax.finetune.data.batches import Examples
 from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.finetune.data.vocabulary import Vocabulary
@@ -25,10 +26,10 @@ from langdims_jax.models.loading.weights import count_parameters, fill
 from langdims_jax.models.t5.network import EMBEDDING, HEAD
 from langdims_jax.models.t5.weights import Arrays, Blueprint
 from langdims_jax.runtime.translate.model import TranslationModel
-from langdims_jax.store.buckets import CHECKPOINTS
 from langdims_jax.store.files import Fields, publish_folder, write_json
 from langdims_jax.store.identity import digest
 from langdims_jax.store.record import claim, record_path
+from langdims_jax.store.remote import CHECKPOINTS
 
 RECORD = "training.json"
 _log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def run_stage(
     with claim(done, identity, record_path(done), [done, folder / CHECKPOINTS]):
         if not (done / RECORD).exists():  # in a bucket, a folder arrives file by file
             (folder / stage.translations).unlink(missing_ok=True)  # an earlier model's
-            checkpoints = loop.Checkpoints(folder / CHECKPOINTS, checkpoint_seconds)
+            checkpoints = Checkpoints(folder / CHECKPOINTS, checkpoint_seconds)
             with contextlib.closing(checkpoints):
                 lazy = checkpoints.progress.version > 1
                 Trainee(stage, start, training, mesh, lazy).train(checkpoints, draft)
@@ -116,7 +117,7 @@ class Trainee:
         loaded = fill(self._blueprint.weights, self._tensors(), np.dtype("f4"), self._mesh)
         return self._blueprint.by_layer(loaded)
 
-    def train(self, checkpoints: loop.Checkpoints, folder: Path) -> None:
+    def train(self, checkpoints: Checkpoints, folder: Path) -> None:
         """Writes the model that is kept, and the record of its training, to `folder`."""
         stage, training, blueprint = self._stage, self._training, self._blueprint
         held_out = self._held_out

@@ -11,7 +11,7 @@ from langdims_jax.finetune.data.lexicon import Lexicon
 from langdims_jax.finetune.data.pairs import tidy
 from langdims_jax.hardware import hosts
 from langdims_jax.models.loading.tokenizer import shorten
-from langdims_jax.runtime.replicas import deal, spread
+from langdims_jax.runtime.replicas import all_outputs, schedule
 from langdims_jax.runtime.translate.beams import BeamSearch
 from langdims_jax.runtime.translate.model import TranslationModel
 from langdims_jax.runtime.translate.scheduler import TranslationScheduler
@@ -92,24 +92,23 @@ class Translation:
     def run(
         self, indices: Sequence[int] | None = None, batch_size: int | None = None
     ) -> Iterator[tuple[int, Output]]:
-        """Each index and output, in the order of finishing."""
+        """The index and output of each text that this host translates, as it finishes."""
         if batch_size is not None:
             require_range("batch_size", batch_size, 1, 4096)
         indices = range(len(self._sources)) if indices is None else indices
         if not indices:
             return
-        hosts.require_same("their texts", lambda: [self._sources[index] for index in indices])
+        model = self._model
+        sources: list[Sequence[int]] = [self._sources[index] for index in indices]
+        hosts.require_same("their texts", lambda: sources)
 
-        def search(replica: TranslationModel, share: list[int]) -> Iterator[tuple[int, str, str]]:
-            sources = [self._sources[index] for index in share]
-            for number, tokens in TranslationScheduler(
-                replica.runner, sources, self._search, batch_size
-            ).run():
-                reason = STOP if tokens[-1] == replica.config.end_token else LENGTH
-                yield share[number], replica.tokenizer.output_text(tokens), reason
+        def scheduler(replica: TranslationModel) -> TranslationScheduler:
+            return TranslationScheduler(replica.runner, sources, self._search, batch_size)
 
-        for index, text, reason in spread(self._model, deal(indices, self._model), search):
-            yield index, Output(text, reason)
+        longest_first = sorted(range(len(sources)), key=lambda n: -len(sources[n]))
+        for number, tokens in schedule(model, sources, [[n] for n in longest_first], scheduler):
+            reason = STOP if tokens[-1] == model.config.end_token else LENGTH
+            yield indices[number], Output(model.tokenizer.output_text(tokens), reason)
 
 
 def translate(
@@ -131,4 +130,4 @@ def translate(
         num_beams=num_beams,
         length_penalty=length_penalty,
     )
-    return [output for _, output in sorted(job.run(batch_size=batch_size))]
+    return [output for _, output in sorted(all_outputs(job.run(batch_size=batch_size)))]

@@ -1,5 +1,7 @@
 """The mesh, the number type and the memory of the devices."""
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,8 @@ AXES = "data", MODEL_AXIS
 
 
 def make_mesh(shape: MeshShape) -> Mesh:
-    """Devices go in the order of their hosts, so that a copy of the model spans few hosts."""
+    """A copy of the model lies within a host or on whole hosts. Where a TPU's topology allows that
+    too, its devices are neighbours there."""
     available, hosts = jax.device_count(), jax.process_count()
     if shape.size > available or (hosts > 1 and shape.size < available):
         raise InputError(f"{shape.size} devices were asked for; {available} exist.")
@@ -26,7 +29,21 @@ def make_mesh(shape: MeshShape) -> Mesh:
             f"The mesh {shape} does not line up with hosts of {available // hosts} devices each."
         )
     ordered = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
-    return Mesh(np.reshape(ordered[: shape.size], shape), AXES)
+    return Mesh(arrange(ordered[: shape.size], shape), AXES)
+
+
+def arrange(by_host: Sequence[Any], shape: MeshShape) -> np.ndarray:
+    plain = np.reshape(by_host, shape)
+
+    def host_counts(grid: np.ndarray) -> list[int]:
+        return [len({device.process_index for device in row}) for row in grid]
+
+    # JAX has no arrangement for some shapes, for part of a TPU, or for GPUs on several hosts.
+    with contextlib.suppress(NotImplementedError, AssertionError, ValueError):
+        physical = jax.make_mesh(tuple(shape), AXES, devices=by_host).devices
+        if host_counts(physical) == host_counts(plain):
+            return physical
+    return plain
 
 
 def lines_up_with_hosts(split: int) -> bool:

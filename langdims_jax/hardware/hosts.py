@@ -1,13 +1,9 @@
-"""Several processes under jax.distributed.
+"""Several processes under jax.distributed. All run one program, and take the same decisions."""
 
-All of them run the same program and see every result, so they take the same decisions. The first
-writes the output; each of the others works in a private copy of it, which is thrown away.
-"""
-
-import contextlib
+import ipaddress
 import itertools
 import os
-import uuid
+import socket
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,7 +13,6 @@ from flax import serialization
 from jax.experimental import multihost_utils
 
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.store import buckets
 from langdims_jax.store.identity import digest
 
 _SMALL, _LARGE = 1 << 12, 1 << 22  # bytes that each process sends at a time; each size is compiled
@@ -39,19 +34,32 @@ def connect_hosts(
     if jax.distributed.is_initialized():
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    # Copies compile at different times, and would wait for each other to tune a program together.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     try:
         jax.distributed.initialize(
             coordinator,
             processes,
             process,
             cluster_detection_method="deactivate" if coordinator else None,
-            coordinator_bind_address=coordinator,  # by default, every interface
+            coordinator_bind_address=coordinator and _bind_address(coordinator),
             shutdown_timeout_seconds=_PATIENCE,
         )
     except ValueError as error:
         raise InputError(
             f"No TPU pod or Slurm job was found ({error}) Give coordinator, processes and process."
         ) from error
+
+
+def _bind_address(coordinator: str) -> str | None:
+    """None is every interface. Debian gives a machine's own name an address that others lack."""
+    name = coordinator.rpartition(":")[0]
+    try:
+        address = socket.gethostbyname(name)
+    except OSError:  # such as an IPv6 address
+        return coordinator
+    is_hidden = ipaddress.ip_address(address).is_loopback and name not in (address, "localhost")
+    return None if is_hidden else coordinator
 
 
 def is_leader() -> bool:
@@ -97,29 +105,3 @@ def in_rounds(take: Callable[[], Iterable[Any]]) -> Iterator[Any]:
         if not (items := list(itertools.chain(*(each["items"] for each in everyone)))):
             return
         yield from items
-
-
-@contextlib.contextmanager
-def shared_output(place: str | os.PathLike[str]) -> Iterator[str]:
-    """The local path at which this process writes an output that may be at gs://, or that
-    several hosts make together."""
-    place = os.fspath(place)
-    with contextlib.ExitStack() as stack:
-        if not buckets.is_url(place):
-            place = os.path.abspath(os.path.expanduser(place))  # noqa: PTH100, PTH111
-            _require_visible(place)
-        path = stack.enter_context(buckets.working_copy(place, keep=is_leader()))
-        gather("copied")  # only now may the leader write
-        yield path
-    gather("written")
-
-
-def _require_visible(place: str) -> None:
-    if jax.process_count() == 1:
-        return
-    with buckets.probe(place, leaders(uuid.uuid4().hex), make=is_leader()) as probe:
-        gather("made")
-        if not all(gather(probe.exists())):
-            raise InputError(
-                f"Not every host sees {place}. Use a folder that they share, or a gs:// path."
-            )

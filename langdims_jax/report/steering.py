@@ -14,8 +14,8 @@ from langdims_jax.report import steering_figures as figures
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import write_page
 from langdims_jax.report.steering_figures import describe, method_label
+from langdims_jax.steering.search.choosing import TEST, VALIDATION
 from langdims_jax.steering.search.grid import Cell
-from langdims_jax.steering.search.search import TEST, VALIDATION
 from langdims_jax.steering.sweeps.analyses import points
 from langdims_jax.steering.sweeps.folder import REPORT, SweepFolder
 from langdims_jax.steering.sweeps.results import OVERALL, TableRow, table

@@ -15,8 +15,8 @@ from langdims_jax.report.lens import draw_lens
 from langdims_jax.report.page import Picture
 from langdims_jax.steering.lens import Lens
 from langdims_jax.steering.recipe import SETTINGS
+from langdims_jax.steering.search.choosing import TEST, VALIDATION
 from langdims_jax.steering.search.grid import Cell
-from langdims_jax.steering.search.search import TEST, VALIDATION
 from langdims_jax.steering.sweeps.analyses import Point, Rankings
 from langdims_jax.steering.sweeps.folder import SweepFolder
 

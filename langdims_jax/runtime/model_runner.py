@@ -286,8 +286,7 @@ class ModelRunner(CachingRunner):
             for call in self.trace(cache, shape, edit, choosing):
                 call.lower().compile()
 
-        # Devices of several hosts may tune a program together, so all must compile in one order.
-        pool = concurrent.futures.ThreadPoolExecutor(None if jax.process_count() == 1 else 1)
+        pool = concurrent.futures.ThreadPoolExecutor()
         try:
             compiled = pool.map(compile_step, new)
             _ = self._weights

@@ -8,7 +8,7 @@ youngest request gives up its seat and waits again. Seats are arrays, so a step 
 import abc
 import collections
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,17 +22,22 @@ from langdims_jax.runtime.steps import Indices, Runs, Step, StepShape
 _HEADROOM = 24  # decode steps that every row must have room for, before another is admitted
 
 
+type Feed[Item] = Callable[[int], Mapping[int, Item]]
+"""Gives more requests, by number, to a scheduler that holds so many. It may give none for now,
+unless the scheduler holds none: then the job is over."""
+
+
 class StepPlan(NamedTuple):
     size: int
     runs: Runs  # those that decode come first
     tickets: Indices  # of those; a seat gets another whenever it is vacated
 
 
-class Scheduler[Result](abc.ABC):
+class Scheduler[Item, Result](abc.ABC):
     """A subclass says how a request starts, how a step is launched, and what its result means.
 
     Args:
-        lengths: the most slots that each request can take.
+        outline: the requests, or a sample of those that will be fed, with the longest.
         stride: the slots that it takes in each decode step.
         extra_seats: for requests that are admitted before the batch has room for them.
     """
@@ -40,23 +45,33 @@ class Scheduler[Result](abc.ABC):
     def __init__(
         self,
         runner: CachingRunner,
-        lengths: Sequence[int],
+        outline: Sequence[Item],
         batch_size: int,
         stride: int = 1,
         extra_seats: int = 0,
     ) -> None:
         self.sizes, self.batch_size, self.stride = runner.sizes, batch_size, stride
-        self.seats = seats = min(batch_size, len(lengths)) + extra_seats
-        self.cache = cache = runner.borrow_cache(heapq.nlargest(seats, lengths))
+        self.seats = seats = min(batch_size, len(outline)) + extra_seats
+        lengths, self._outline = heapq.nlargest(seats, map(self._length, outline)), outline
+        self.cache = cache = runner.borrow_cache(lengths)
+        self.longest = lengths[0]
         self._return_cache = runner.return_cache
         self.pools = [BlockManager(x, self.sizes.page, seats, cache.width) for x in cache.pools]
-        self.waiting = collections.deque(range(len(lengths)))
+        self.waiting = collections.deque[int]()
+        self.requests: dict[int, Item] = {}  # that wait or run
         self.running = np.zeros(0, int)  # seats, the oldest first
         self._vacant = list(reversed(range(seats)))
         # A seat reads up to `prompt_end`, and then decodes up to `end`.
         self.request, self.position, self.prompt_end, self.end, self.ticket = np.zeros(
             (5, seats), int
         )
+
+    @abc.abstractmethod
+    def _length(self, request: Item) -> int:
+        """The most slots that it can take."""
+
+    def _in_order(self, new: Mapping[int, Item]) -> Iterable[int]:
+        return new
 
     @abc.abstractmethod
     def _admit(self) -> None:
@@ -70,10 +85,20 @@ class Scheduler[Result](abc.ABC):
     def _collect(self, seats: Indices, results: np.ndarray) -> Iterator[Result]:
         """Takes in one step's results, and vacates the seats that are done."""
 
-    def run(self) -> Iterator[Result]:
-        """The host reads results late, so a row that has ended may decode a little further."""
+    def run(
+        self, feed: Feed[Item] | None = None, check: Callable[[], None] = lambda: None
+    ) -> Iterator[Result]:
+        """The host reads results late, so a row that has ended may decode a little further.
+
+        Args:
+            feed: by default, the outline is all.
+            check: is called before each step.
+        """
+        whole = iter([dict(enumerate(self._outline))])
+        self._feed = feed or (lambda _: next(whole, {}))
         launched: collections.deque[tuple[list[StepPlan], jax.Array]] = collections.deque()
-        while self.waiting or len(self.running):
+        while len(self.running) or self._has_waiting():
+            check()
             self._admit()
             if plan := self._plan():
                 plans, results = self._launch(plan)
@@ -87,6 +112,13 @@ class Scheduler[Result](abc.ABC):
                     (rows,) = np.nonzero(self.ticket[runs.seats[: len(tickets)]] == tickets)
                     yield from self._collect(runs.seats[rows], found[rows])
         self._return_cache(self.cache)
+
+    def _has_waiting(self, wanted: int = 1) -> bool:
+        """Whether any request waits, after asking the feed for as many as are wanted."""
+        while len(self.waiting) < wanted and (new := self._feed(len(self.requests))):
+            self.requests |= new
+            self.waiting += self._in_order(new)
+        return bool(self.waiting)
 
     def _seat(
         self, request: int, contents: Sequence[bytes], prompt_end: int, end: int

@@ -13,8 +13,9 @@ from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.completing import complete
 from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.replicas import all_outputs
 from langdims_jax.steering.control import Control
-from langdims_jax.steering.edits import Edit, EditSpec, Steering, build_edit
+from langdims_jax.steering.edits import Edit, EditSpec, Entry, Steering, build_edit
 from langdims_jax.steering.recipe import MAX_ALPHA, POSITIONS, require_choice
 from langdims_jax.steering.templates import fill_template
 from langdims_jax.store.generations import Output
@@ -61,10 +62,11 @@ class Job:
     def run(
         self, only: Iterable[int] | None = None, batch_size: int | None = None
     ) -> Iterator[Completion]:
-        """Completes every prompt, or `only` those, in the order in which they finish."""
+        """Completes every prompt, or `only` those. It yields this host's, as they finish."""
         indices = list(range(len(self.requests)) if only is None else only)
         requests = [self.requests[index] for index in indices]
-        for completion in complete(self._model, requests, self._decoding, self._edit, batch_size):
+        job = self._model, requests, self._decoding, self._edit, batch_size
+        for completion in complete(*job, own_only=True):
             text = self._opening + completion.text
             yield completion._replace(request=indices[completion.request], text=text)
 
@@ -126,14 +128,23 @@ def steered_requests(
     specs: Sequence[EditSpec | None],
     limits: Sequence[int],
 ) -> tuple[Edit, list[Request]]:
-    editing = [each if each and len(each.language.indices) else None for each in specs]
-    edit, entries = build_edit(config, [spec for spec in editing if spec])
-    requests = []
-    for tokens, spec, limit in zip(prompts, editing, limits, strict=True):
-        number, fork = entries[spec] if spec else (UNEDITED, 0)
-        span = spec.span(len(tokens)) if spec else slice(0)
-        requests.append(Request(tokens, limit, number, span, fork=fork))
-    return edit, requests
+    specs = list(map(editing, specs))
+    edit, entries = build_edit(config, [spec for spec in specs if spec])
+    asked = zip(prompts, limits, specs, strict=True)
+    return edit, [steered_request(*each, each[2] and entries[each[2]]) for each in asked]
+
+
+def editing(spec: EditSpec | None) -> EditSpec | None:
+    """The spec, unless it changes nothing."""
+    return spec if spec and len(spec.language.indices) else None
+
+
+def steered_request(
+    tokens: list[int], limit: int, spec: EditSpec | None, entry: Entry | None
+) -> Request:
+    if not (spec and entry):
+        return Request(tokens, limit, UNEDITED, slice(0))
+    return Request(tokens, limit, entry.number, spec.span(len(tokens)), fork=entry.fork)
 
 
 def stream(
@@ -170,7 +181,7 @@ def stream(
         think=think,
         allow_other_weights=allow_other_weights,
     )
-    return ((done.request, done.output) for done in job.run(batch_size=batch_size))
+    return all_outputs((done.request, done.output) for done in job.run(batch_size=batch_size))
 
 
 def _in_order[**Arguments](

@@ -1,15 +1,17 @@
 """A file of generations: each input row with its output, as JSON Lines in input order."""
 
 import collections
+import contextlib
 import itertools
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from langdims_jax.errors import InputError
 from langdims_jax.store.files import Fields
 from langdims_jax.store.identity import Identity, digest
-from langdims_jax.store.journal import Journal
+from langdims_jax.store.journal import Journal, Sink, absorb_parts, as_they_come, parts_of
 from langdims_jax.store.record import claim, record_path
 
 STOP, LENGTH = "stop", "length"
@@ -47,7 +49,11 @@ def require_json_lines(path: Path) -> None:
 
 
 def read_generations(path: Path) -> Iterable[Fields]:
-    return _in_order(path).rows(None)
+    return as_they_come(path).rows(None)
+
+
+type Pool = Callable[[Path, Sink], contextlib.AbstractContextManager[Callable[[Any], None]]]
+"""Gives the function that takes this process's rows of a file. In the end the sink has them all."""
 
 
 def write_generations(
@@ -55,20 +61,24 @@ def write_generations(
     inputs: Sequence[Fields],
     identity: Identity,
     make_outputs: Callable[[list[int]], Iterable[tuple[int, Output]]],
+    pool: Pool = lambda path, sink: contextlib.nullcontext(sink.add_if_new),
     progress: Callable[[int], object] = lambda count: None,
 ) -> int:
     """Makes the rows that `path` lacks, and returns how many it had already."""
     require_json_lines(path)
-    results = [path, _partial(path)] if path.exists() else [path]  # deleting it starts again
+    # Deleting the file starts again.
+    results = [path, _partial(path), parts_of(path)] if path.exists() else [path]
     with claim(path, identity, results=results) as record:
         if not record.stored:
             _partial(path).unlink(missing_ok=True)
-        writer = RowWriter(path, inputs)
+            shutil.rmtree(parts_of(path), ignore_errors=True)
+        absorb_parts(path, writer := RowWriter(path, inputs))
         missing = writer.missing
         progress(len(inputs) - len(missing))
-        for index, output in make_outputs(missing):
-            writer.add(index, with_output(inputs[index], output))
-            progress(1)
+        with pool(path, writer) as add:
+            for index, output in make_outputs(missing):
+                add([index, with_output(inputs[index], output)])
+                progress(1)
     return len(inputs) - len(missing)
 
 
@@ -77,7 +87,7 @@ class RowWriter:
     long as the file is unfinished."""
 
     def __init__(self, path: Path, inputs: Sequence[Fields]) -> None:
-        self._total, self._file = len(inputs), _in_order(path)
+        self._total, self._file = len(inputs), as_they_come(path)
         self._journal = Journal(_partial(path), lambda entry: (None, entry[0]))
         stored = list(self._file.rows(None))
         places = _places(path, stored, inputs)
@@ -100,6 +110,15 @@ class RowWriter:
             self._journal.add([index, row])
         self._early[index] = row
         self._drain()
+
+    def add_if_new(self, row: Any) -> None:
+        if row[0] >= self._written and row[0] not in self._early:
+            self.add(*row)
+
+    def sync(self) -> None:
+        self._file.sync()
+        if self._written < self._total:
+            self._journal.sync()
 
     def _drain(self) -> None:
         while self._written in self._early:
@@ -129,10 +148,6 @@ def _places(path: Path, stored: Sequence[Fields], inputs: Sequence[Fields]) -> l
             f"{min(doubtful) + 1} on. Delete those lines, or choose another output."
         )
     return places
-
-
-def _in_order(path: Path) -> Journal[None]:
-    return Journal(path, lambda row: (None, None))
 
 
 def _partial(path: Path) -> Path:

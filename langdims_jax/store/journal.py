@@ -4,12 +4,14 @@ import array
 import io
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from langdims_jax.errors import InputError
+from langdims_jax.store import buckets
 from langdims_jax.store.files import open_atomically, sync
 
 _SYNC_SECONDS = 1.0  # of work that a power cut may cost
@@ -25,6 +27,7 @@ class Journal[Group: Hashable]:
 
     def __init__(self, path: Path, key: Callable[[Any], tuple[Group, int | None]]) -> None:
         self.path, self._key, self._synced = path, key, time.monotonic()
+        buckets.catch_up(path)
         self._read()
 
     @property
@@ -34,12 +37,16 @@ class Journal[Group: Hashable]:
     def numbers(self, group: Group) -> list[int]:
         return [n for n, offset in enumerate(self._offsets.get(group, ())) if offset != _ABSENT]
 
-    def rows(self, group: Group, count: int | None = None) -> Iterator[Any]:
-        """Those of the first `count` numbers that are there, in their order."""
+    def has(self, group: Group, number: int) -> bool:
+        offsets = self._offsets.get(group, ())
+        return number < len(offsets) and offsets[number] != _ABSENT
+
+    def rows(self, group: Group, stop: int | None = None, start: int = 0) -> Iterator[Any]:
+        """Those of a range of numbers that are there, in their order."""
         if group not in self._offsets:
             return
         with self.path.open("rb") as file:
-            for offset in self._offsets[group][:count]:
+            for offset in self._offsets[group][start:stop]:
                 if offset != _ABSENT:
                     file.seek(offset)
                     yield json.loads(file.readline())
@@ -55,6 +62,11 @@ class Journal[Group: Hashable]:
                 os.fsync(file.fileno())
                 self._synced = time.monotonic()
         self._index(row, len(line))
+
+    def add_if_new(self, row: Any) -> None:
+        group, number = self._key(row)
+        if number is None or not self.has(group, number):
+            self.add(row)
 
     def sync(self) -> None:
         """Leaves the file, even an empty one, whole on the disk."""
@@ -87,6 +99,30 @@ class Journal[Group: Hashable]:
         number = len(offsets) if number is None else number
         offsets.extend([_ABSENT] * (number + 1 - len(offsets)))
         offsets[number], self._size = self._size, self._size + size
+
+
+class Sink(Protocol):
+    def add_if_new(self, row: Any) -> None: ...
+    def sync(self) -> None: ...
+
+
+def as_they_come(path: Path) -> Journal[None]:
+    return Journal(path, lambda row: (None, None))
+
+
+def parts_of(path: Path) -> Path:
+    """The folder in which each of several hosts keeps its own rows of a file."""
+    return path.with_name(path.name + buckets.PARTS)
+
+
+def absorb_parts(path: Path, into: Sink) -> None:
+    """A kill may leave rows in both places, so those that are there already are passed over."""
+    if (folder := parts_of(path)).is_dir():
+        for part in sorted(folder.glob("*.jsonl")):
+            for row in as_they_come(part).rows(None):
+                into.add_if_new(row)
+        into.sync()
+        shutil.rmtree(folder)
 
 
 def _encode(row: Any) -> bytes:

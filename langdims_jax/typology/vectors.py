@@ -5,115 +5,42 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+import shutil
+import uuid
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 from tqdm import tqdm
 
-from langdims_jax.data.corpus import Corpus, corpus_languages, read_corpus
+from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.languages import find_language, language_code
-from langdims_jax.errors import InputError, require_range
+from langdims_jax.errors import InputError
+from langdims_jax.hardware import hosts
+from langdims_jax.hardware.board import Board
+from langdims_jax.hardware.shared_output import contributing
 from langdims_jax.models.loading.language_tags import MissingLanguage
 from langdims_jax.models.loading.tokenized import TokenizedTexts
 from langdims_jax.runtime.states import embedding
 from langdims_jax.runtime.states.encoder_model import AnyModel
 from langdims_jax.runtime.states.pooling import MEAN, Pooling
+from langdims_jax.store import buckets
 from langdims_jax.store.files import Fields, has_content, open_array, open_atomically
 from langdims_jax.store.identity import digest
 from langdims_jax.store.record import Record, exclusive, peek, record_path
+from langdims_jax.typology.texts import Text, read_texts
+from langdims_jax.typology.vector_file import VectorFile
 
-PREFERRED_SPLITS = ("devtest", "test", "dev")
-_WRITERS = 4
+_WRITERS, _PARTS = 4, "vectors.parts"
 _log = logging.getLogger(__name__)
 
 
-class Text(NamedTuple):
-    """One language's sentences."""
-
-    name: str  # as the user or the corpus writes it
-    sentences: list[str]
-    origin: str
-    lines: list[int]  # where each stands in the origin, from 1
-
-
-def read_texts(
-    corpus: str | os.PathLike[str] | Corpus,
-    langs: Iterable[str] | None,
-    split: str | None = None,
-    parallel: bool = False,
-    limit: int | None = None,
-    stored: Container[str] = (),
-) -> list[Text]:
-    """The first `limit` sentences of `langs`, or of every language in the corpus.
-
-    A few lines that are blank in other languages are left out too, so that separate runs align.
-    That is not done to sentences whose digest is among the `stored` ones.
-    """
-    if limit is not None:
-        require_range("sentences", limit, 1)
-    gaps = {} if langs is None else _small_gaps(corpus, split)
-    langs = _languages(corpus, split) if langs is None else langs
-    names = [langs] if isinstance(langs, str) else [name.strip() for name in langs]
-    named: dict[str, str] = {}
-    for name in names:
-        if (other := named.setdefault(language_code(name), name)) != name:
-            raise InputError(f"{other} and {name} name one language; choose the languages to use.")
-    if not named:
-        raise InputError("Give at least one language.")
-    if not isinstance(corpus, Corpus):
-        corpus = read_corpus(corpus, named.values(), split=split, preferred=PREFERRED_SPLITS)
-    if missing := [name for code, name in named.items() if not corpus.has(code)]:
-        raise InputError(f"The corpus has no {', '.join(missing)}.")
-    rows = corpus.rows(list(named), parallel)
-    if not any(digest([corpus.lines[x][n] for n in rows[x][:limit]]) in stored for x in named):
-        rows = {
-            x: [n for n in rows[x] if n not in gaps.get(len(corpus.lines[x]), ())] for x in named
-        }
-    if blank := max(len(corpus.lines[code]) - len(rows[code]) for code in named):
-        _log.info("Left out %d lines that are blank in some language.", blank)
-    return [
-        Text(
-            name,
-            [corpus.lines[code][row] for row in rows[code][:limit]],
-            corpus.origins.get(code, name),
-            [row + 1 for row in rows[code][:limit]],
-        )
-        for code, name in named.items()
-    ]
-
-
-def _languages(corpus: str | os.PathLike[str] | Corpus, split: str | None) -> Iterable[str]:
-    if isinstance(corpus, Corpus):
-        return corpus.lines
-    return corpus_languages(corpus, split, PREFERRED_SPLITS)
-
-
-def _small_gaps(corpus: str | os.PathLike[str] | Corpus, split: str | None) -> dict[int, set[int]]:
-    """For each length of file, the lines that some language lacks, unless they are many."""
-    if not isinstance(corpus, Corpus):
-        try:
-            corpus = read_corpus(
-                corpus,
-                [],
-                optional=_languages(corpus, split),
-                split=split,
-                preferred=PREFERRED_SPLITS,
-            )
-        except InputError:  # it is reported if it is about a language that is wanted
-            return {}
-    gaps: dict[int, set[int]] = collections.defaultdict(set)
-    for lines in corpus.lines.values():
-        gaps[len(lines)] |= {n for n, line in enumerate(lines) if not line.strip()}
-    return {size: blank for size, blank in gaps.items() if len(blank) <= max(2, size / 10) < size}
-
-
 def stored_sentences(folder: Path) -> set[str]:
+    buckets.catch_up(folder)
     records = (peek(record_path(path)) for path in folder.glob("*.npy"))
     return {record.get("settings", {}).get("sentences") for record in records}
 
@@ -139,6 +66,7 @@ class VectorFolder:
         self, folder: Path, model: AnyModel, pooling: Pooling, about: Fields | None = None
     ) -> None:
         self._folder, self._model = folder, model
+        buckets.catch_up(folder)
         self._pooling = embedding.pooling_for(model, pooling)
         self.identity = model.identify(dataclasses.asdict(self._pooling), about)
         self._reused: dict[Path, Text] = {}
@@ -179,65 +107,88 @@ class VectorFolder:
                     record.update()
 
     def open(self, text: Text) -> Float[np.ndarray, "layers+1 sentences width"]:
-        path = self.paths[text.name]
+        buckets.catch_up(path := self.paths[text.name])
         if (vectors := open_array(path)).shape != self._shape(len(text.sentences)):
             raise InputError(f"{path} has the wrong shape, {vectors.shape}. Delete it.")
         return vectors
 
     def fill(self, only: Container[str]) -> None:
-        """Writes one language while the model reads the next."""
-        # Devices take one batch each and wait for the slowest, so like sizes go together.
+        """Each host writes the languages that it reads. One of several batches, which hosts may
+        share, is put together by the first."""
+        # The largest go first, so that no copy is left with one at the end.
         by_size = sorted(self._waiting.items(), key=lambda item: -len(item[1][1][0].tokens))
         waiting = {path: work for path, work in by_size if work[0].name in only}
         self._waiting.clear()
         if not waiting:
             return
-        every = [batch for _, batches in waiting.values() for batch in batches]
-        tokens = sum(len(batch.tokens) for batch in every)
+        pieces = [(path, n) for path, (_, batches) in waiting.items() for n in range(len(batches))]
+        several = jax.process_count() > 1
+        shared = [path for path, (_, batches) in waiting.items() if several and batches[1:]]
+        parts = Path(_PARTS, hosts.leaders(uuid.uuid4().hex))
+        with exclusive(self._folder / "vectors"), contextlib.ExitStack() as stack:
+            with contributing(self._folder) as own:
+                files = {x: self._file(own / x.name, text) for x, (text, _) in waiting.items()}
+                for file in files.values():
+                    stack.push(file.__exit__)
 
-        def launch() -> Iterator[tuple[TokenizedTexts, embedding.Totals]]:
-            for part in zip(
-                every, embedding.launch(self._model, every, self._pooling), strict=True
-            ):
-                bar.update(len(part[0].tokens))
-                yield part
+                def save(piece: int, vectors: np.ndarray) -> None:
+                    path, number = pieces[piece]
+                    if path in shared:
+                        with open_atomically(own / parts / f"{piece}.npy") as part:
+                            np.save(part, vectors)
+                    else:
+                        files[path].write(number * embedding.BATCH, vectors)
 
-        launched = launch()
+                self._embed([waiting[path][1][number] for path, number in pieces], save)
+            with Board().together():
+                if hosts.is_leader():
+                    buckets.fall_behind(self._folder / parts)
+                    buckets.catch_up(self._folder / parts)
+                    for piece, (path, number) in enumerate(pieces):
+                        if path in shared:
+                            vectors = open_array(self._folder / parts / f"{piece}.npy")
+                            files[path].write(number * embedding.BATCH, vectors)
+                    shutil.rmtree(self._folder / _PARTS, ignore_errors=True)
+                    buckets.flush()
+        for path in waiting if several else ():
+            if not path.exists():
+                buckets.fall_behind(path)
+                buckets.fall_behind(record_path(path))
+        # Other hosts link to the files of a shared folder, and leave those of a bucket there.
+        if hosts.is_leader() or not buckets.is_url(buckets.original(str(self._folder))):
+            buckets.catch_up(self._folder)
+
+    def _embed(
+        self, batches: Sequence[TokenizedTexts], save: Callable[[int, np.ndarray], None]
+    ) -> None:
+        """Saves a batch while the model reads the next."""
         saves: collections.deque[concurrent.futures.Future] = collections.deque()
+        tokens = sum(len(batch.tokens) for batch in batches) // jax.process_count()
+
+        def finish(number: int, totals: embedding.Totals) -> None:
+            save(number, embedding.finish(batches[number], totals))
+
         with (
-            exclusive(self._folder / "vectors"),
             tqdm(total=tokens, desc="embedding", unit=" tokens", disable=None) as bar,
             concurrent.futures.ThreadPoolExecutor(_WRITERS) as pool,
         ):
-            for path, (text, batches) in waiting.items():
-                parts = itertools.islice(launched, len(batches))
-                if len(batches) > 1:  # too large to hold, so it is written as it is made
-                    self._save(path, text, parts)
-                    continue
-                saves.append(pool.submit(self._save, path, text, list(parts)))
+            for number, totals in embedding.launch(self._model, batches, self._pooling):
+                bar.update(len(batches[number].tokens))
+                saves.append(pool.submit(finish, number, totals))
                 while saves and (len(saves) > _WRITERS or saves[0].done()):
                     saves.popleft().result()
-            for save in saves:
-                save.result()
+            for each in saves:
+                each.result()
 
     def _shape(self, sentences: int) -> tuple[int, int, int]:
         return self._model.config.layers + 1, sentences, self._model.config.width
 
-    def _save(
-        self, path: Path, text: Text, parts: Iterable[tuple[TokenizedTexts, embedding.Totals]]
-    ) -> None:
-        count, skipped = len(text.sentences), sorted(set(range(1, text.lines[-1])) - {*text.lines})
-        shape, row_bytes, row = self._shape(count), 4 * self._model.config.width, 0
-        record = self._record(path, text).kept(origin=text.origin, skipped_lines=skipped)
-        with record, open_atomically(path) as file:
-            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            start = file.tell()
-            for batch, totals in parts:
-                for layer, vectors in enumerate(embedding.finish(batch, totals)):
-                    file.seek(start + (layer * count + row) * row_bytes)
-                    file.write(vectors.data)
-                row += len(batch.lengths)
+    def _file(self, path: Path, text: Text) -> VectorFile:
+        def record() -> contextlib.AbstractContextManager[Record]:
+            skipped = sorted(set(range(1, text.lines[-1])) - {*text.lines})
+            return self._record(path, text).kept(origin=text.origin, skipped_lines=skipped)
+
+        return VectorFile(path, self._shape(len(text.sentences)), record)
 
     def _record(self, path: Path, text: Text, others: Sequence[Path] = ()) -> Record:
         settings = self.identity.settings | {"sentences": digest(text.sentences)}

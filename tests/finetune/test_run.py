@@ -7,6 +7,7 @@ import pytest
 import langdims_jax as ld
 from langdims_jax.cli.main import command_flags
 from langdims_jax.finetune import loop
+from langdims_jax.finetune.checkpoints import Checkpoints
 from langdims_jax.finetune.data import batches
 from langdims_jax.finetune.data.batches import Examples
 from langdims_jax.finetune.stage import Trainee
@@ -97,7 +98,7 @@ def test_a_killed_run_resumes_to_the_same_bits(cli, refused, command, files, tmp
     command += ["--max_epochs=2", "--mesh=1x2", "--accumulate=2"]
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     cli(*command, f"--out={whole}")
-    save, saved = loop.Checkpoints.save, []
+    save, saved = Checkpoints.save, []
 
     def save_then_die(self, state, progress):
         save(self, state, progress)
@@ -105,8 +106,8 @@ def test_a_killed_run_resumes_to_the_same_bits(cli, refused, command, files, tmp
         if len(saved) == 4:
             raise SystemExit
 
-    monkeypatch.setattr(loop.Checkpoints, "save", save_then_die)
-    monkeypatch.setattr(loop.Checkpoints, "is_due", lambda *_, **__: True)
+    monkeypatch.setattr(Checkpoints, "save", save_then_die)
+    monkeypatch.setattr(Checkpoints, "is_due", lambda *_, **__: True)
     with pytest.raises(SystemExit):
         cli(*command, f"--out={cut}")
     assert "other settings (seed" in refused(*command, f"--out={cut}", "--seed=1").replace(

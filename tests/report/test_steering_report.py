@@ -3,8 +3,7 @@ import html.parser
 import json
 
 import langdims_jax as ld
-from langdims_jax.steering.search import trials
-from tests.helpers import ENGLISH, FRENCH
+from tests.helpers import ENGLISH, FRENCH, script_outputs
 
 HOSTILE = '<script>alert(1)</script><img src="x" onerror="alert(2)"> {{ 7 * 7 }} $\\frac$ =1+1'
 
@@ -25,13 +24,7 @@ class Page(html.parser.HTMLParser):
 def test_the_page_stands_alone_draws_each_varied_axis_and_keeps_outputs_as_text(
     tiny, tmp_path, monkeypatch
 ):
-    complete = trials.complete
-
-    def scripted(*arguments):
-        for done in complete(*arguments):
-            yield done._replace(text=[HOSTILE, "pr les " * 12, ""][done.request % 3])
-
-    monkeypatch.setattr(trials, "complete", scripted)
+    script_outputs(monkeypatch, lambda trial: [HOSTILE, "pr les " * 12, ""][trial.number])
     rows = [{"en": f"<b>{ENGLISH[n]}</b>", "fr": FRENCH[n], "ja": "猫がいる。"} for n in range(3)]
     (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, rows)))
     grid = ld.Grid(["none", "paper"], "monolingual", [2, 3], [1], ks=[4, 8], anchors=[1, 2])

@@ -15,7 +15,8 @@ import jax
 from jax._src.lib import _jax
 
 from langdims_jax.cli.main import run
-from langdims_jax.runtime import replicas
+from langdims_jax.runtime.states import embedding
+from langdims_jax.store import buckets
 from tests import few_shapes  # noqa: F401
 
 
@@ -35,12 +36,15 @@ def die_after(function, calls):
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
+    devices = 1 if "--processes=4" in sys.argv[1] else 2
+    jax.config.update("jax_num_cpu_devices", devices)
+    if devices == 1:
+        embedding.BATCH = 16  # so that hosts share a language
     # By default the collectives listen at the address of this machine's name.
     _jax.make_gloo_tcp_collectives = functools.partial(
         _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
     )
-    replicas._ROUND = 8  # so that a small job has several rounds
+    buckets._UPLOAD_SECONDS = 0.05
     if sys.argv[2:]:
         die_after(*sys.argv[2:])
     sys.exit(max(map(run, json.loads(sys.argv[1]))))

@@ -12,6 +12,8 @@ import langdims_jax as ld
 from tests.helpers import ENGLISH
 from tests.t5s import assert_same_model
 
+SWEEP_ROWS = 2 * (4 * 4 + 2 * 5 + 11 + 16)  # for each seed, three rounds and the test
+
 
 class Jobs(NamedTuple):
     inputs: Path
@@ -35,6 +37,7 @@ class Jobs(NamedTuple):
             "sweep": [
                 *steering,
                 *("--methods=paper", "--layers=2,3", "--alphas=1,2", "--sentences=8"),
+                *("--select", "--seeds=0,1", "--tuning_sentences=20"),
                 *("--test=sample", "--test_sentences=16", "--max_new_tokens=3"),
             ],
             "embed": [*vectors, "--langs=eng,fra,deu,hin,tur"],
@@ -72,7 +75,7 @@ def assert_agree(name, *outs):
         assert paths[0].read_bytes() == paths[1].read_bytes() != b""
     elif name == "sweep":
         first, second = (lines(path / "generations.jsonl") for path in paths)
-        assert sorted(first) == sorted(second) and len(first) == 64
+        assert sorted(first) == sorted(second) and len(first) == SWEEP_ROWS
         assert lines(paths[0] / "results.csv") == lines(paths[1] / "results.csv")
     elif name == "embed":
         for lang in ("eng", "fra", "deu", "hin", "tur"):

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import jax
+import numpy as np
 import pytest
 
 import langdims_jax as ld
@@ -41,15 +42,31 @@ def test_copies_are_loaded_only_for_work_that_needs_them(tiny_folder, monkeypatc
     model, used = ld.LanguageModel(tiny_folder, "float32"), []
 
     class Idle:
-        def __init__(self, runner, requests, *_):
-            used.append((runner._mesh.devices.item().id, len(requests)))
-            self.run = list
+        def __init__(self, runner, *_):
+            used.append(runner._mesh.devices.item().id)
+            self.run = lambda *_: []
 
     monkeypatch.setattr(completing, "scheduler_for", Idle)
-    for count, shares in {20: [20], 40: [20, 20], 100: [25] * 4}.items():
+    for count, copies in {20: 1, 40: 2, 100: 4}.items():
         used.clear()
         ld.generate(model, ENGLISH[:count])
-        assert sorted(used) == list(enumerate(shares))
+        assert sorted(used) == list(range(copies))
+
+
+@pytest.mark.parametrize("shape", [(1, 32), (2, 16), (4, 8), (8, 4), (16, 2)])
+def test_a_copy_lies_on_few_hosts_and_on_neighbouring_chips(shape):
+    class Chip:
+        platform, device_kind, core_on_chip, client = "tpu", "TPU v5 lite", 0, None
+
+        def __init__(self, x, y):
+            self.coords, self.id, self.process_index = (x, y, 0), 4 * y + x, x // 2 + y // 2 * 2
+
+    chips = sorted((Chip(x, y) for y in range(8) for x in range(4)), key=lambda x: x.process_index)
+    grid = devices.arrange(chips, MeshShape(*shape))
+    assert set(grid.flat) == set(chips) and (shape[0] > 1 or list(grid.flat) != chips)
+    for row in grid:
+        assert len({chip.process_index for chip in row}) == max(1, shape[1] // 4)
+        assert np.prod(np.ptp([chip.coords for chip in row], axis=0) + 1) == shape[1]
 
 
 def test_training_splits_weights_and_moments(mt5):

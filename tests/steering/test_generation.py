@@ -9,9 +9,7 @@ import pytest
 import safetensors.numpy
 
 import langdims_jax as ld
-from langdims_jax.steering.search import trials
-from langdims_jax.store.generations import Output
-from tests.helpers import ENGLISH, FRENCH, disguised
+from tests.helpers import ENGLISH, FRENCH, disguised, script_outputs
 
 
 @pytest.fixture
@@ -141,13 +139,9 @@ def test_no_option_changes_the_method_unasked(cli, refused, model, tmp_path):
 
 
 def test_find_succeeds_in_a_language_that_fasttext_lacks(tiny, monkeypatch):
-    def translate(runner, work, impatient=False):
-        for cell, examples in work:
-            for number, each in examples.items():
-                text = each.reference[3:] if cell.layer == 3 else each.source
-                yield trials.Trial(cell, number, each, Output(text), False)
-
-    monkeypatch.setattr(trials.TrialRunner, "run", translate)
+    script_outputs(
+        monkeypatch, lambda x: x.example.reference[3:] if x.cell.layer == 3 else x.example.source
+    )
     corpus = {"en": ENGLISH, "ryu": disguised(FRENCH)}
     found = ld.find_control(tiny, corpus, "ryu", ld.Recipe("paper", sentences=2))["ryu"]
     assert (found.works, found.layer) == (True, 3) and "n-grams" in found.tuning["identifier"]

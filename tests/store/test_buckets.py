@@ -10,7 +10,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import langdims_jax as ld
-from langdims_jax.store import buckets
+from langdims_jax.store import buckets, remote
+from langdims_jax.store.journal import as_they_come
 
 
 class Bucket(MemoryFileSystem):
@@ -24,7 +25,7 @@ class Bucket(MemoryFileSystem):
 @pytest.fixture
 def bucket(monkeypatch):
     Bucket.store.clear()
-    monkeypatch.setattr(buckets, "_RENEW_SECONDS", 0.2)
+    monkeypatch.setattr(remote, "_RENEW_SECONDS", 0.2)
     monkeypatch.setattr(fsspec, "filesystem", lambda protocol, **_: Bucket())
     return Bucket()
 
@@ -84,3 +85,29 @@ def test_the_lock_of_a_killed_run_is_taken_over(bucket):
     with ld.shared_output("gs://b/x") as local:
         Path(local).write_text("done")
     assert bucket.find("b") == ["b/x"]
+
+
+def test_only_new_rows_are_uploaded_and_a_kill_loses_none_that_were(bucket, monkeypatch):
+    sent, put, rows = [], Bucket.put_file, [f"{n:01000}" for n in range(500)]
+    monkeypatch.setattr(
+        Bucket, "put_file", lambda *x: sent.append(Path(x[1]).stat().st_size) or put(*x)
+    )
+    with ld.shared_output("gs://b/x") as local:
+        journal = as_they_come(Path(local))
+        for number, row in enumerate(rows, 1):
+            journal.add(row)
+            if number % 100 == 0:
+                buckets.flush()
+        assert sent == [100_300] * 5
+        at_the_kill = bucket.cat(bucket.find("b/x.more") + ["b/x"])
+    assert bucket.find("b") == ["b/x"] and len(bucket.cat("b/x")) == sum(sent[:5])
+
+    for change in (lambda x: x.add("last"), lambda x: x.replace(rows[::-1]), lambda x: None):
+        bucket.pipe(at_the_kill)
+        with ld.shared_output("gs://b/x") as local:
+            assert list((journal := as_they_come(Path(local))).rows(None)) == rows
+            change(journal)
+            buckets.flush()
+            whole = Path(local).read_bytes()
+            assert Path(buckets.fetch("gs://b/x")).read_bytes() == whole
+        assert bucket.find("b") == ["b/x"] and bucket.cat("b/x") == whole

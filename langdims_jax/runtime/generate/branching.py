@@ -4,9 +4,8 @@ The unedited prompt is the trunk. Each edited version is a branch, which starts 
 states at the last stage that its edit leaves alone, and takes a copy of the keys and values below.
 """
 
-import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,16 +21,17 @@ from langdims_jax.runtime.steps import Indices, Runs, in_steps
 
 def scheduler_for(
     runner: ModelRunner,
-    requests: Sequence[Request],
+    outline: Sequence[Request],
     decoding: Decoding,
     stops: StopStrings,
     edit: Intervention | None,
     batch_size: int | None,
+    rows: int | None = None,
 ) -> TextScheduler:
-    groups, rows = by_prompt(requests, range(len(requests))), batch_size or runner.sizes.decode[-1]
-    job = runner, requests, decoding, stops, edit, rows
-    if _sharing_pays(requests, groups, runner):
-        return BranchingScheduler(groups, min(rows, max(rows // 2, *map(len, groups))), *job)
+    groups, most = by_prompt(outline, range(len(outline))), batch_size or runner.sizes.decode[-1]
+    job = runner, outline, decoding, stops, edit, most, rows
+    if _sharing_pays(outline, groups, runner):
+        return BranchingScheduler(min(most, max(most // 2, *map(len, groups))), *job)
     return TextScheduler(*job)
 
 
@@ -47,19 +47,25 @@ def _sharing_pays(
 class BranchingScheduler(TextScheduler):
     """Admits a `wave` of rows at once: a few prompts, under all their edits."""
 
-    def __init__(self, groups: Sequence[Sequence[int]], wave: int, *job: Any) -> None:
+    def __init__(self, wave: int, *job: Any) -> None:
         super().__init__(*job, extra_seats=2 * wave)  # type: ignore[misc]
-        self.waiting, self._wave = collections.deque(itertools.chain(*groups)), wave
-        self._slots = self.pools[0].free * self.sizes.page
+        self._wave, self._slots = wave, self.pools[0].free * self.sizes.page
         # A branch copies whole prompts' keys, which a window would have freed.
         self._branches = len(self.pools) == 1 and self._slots >= 2 * (
-            max(self.lengths) + self.sizes.page
+            self.longest + self.sizes.page
         )
+
+    def _in_order(self, new: Mapping[int, Request]) -> Iterable[int]:
+        return itertools.chain(*by_prompt(new, new))
 
     def _admit(self) -> None:
         if not self._branches:
             return super()._admit()
-        while self.waiting and len(self.running) < self.batch_size and self._admit_wave():
+        while (
+            len(self.running) < self.batch_size
+            and self._has_waiting(self._wave + 1)
+            and self._admit_wave()
+        ):
             pass
         return None
 
@@ -72,7 +78,7 @@ class BranchingScheduler(TextScheduler):
                 break
             wave.append(group[: self._wave])
         # Rows that trickled into a full cache one by one would have nothing to share with.
-        wanted = sum(self.lengths[index] for group in wave for index in group)
+        wanted = sum(self._length(self.requests[index]) for group in wave for index in group)
         if len(self.running) and self.pools[0].free * self.sizes.page < min(
             wanted, self._slots // 4
         ):

@@ -1,6 +1,5 @@
 """Completes requests on every copy of a model."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from langdims_jax.errors import require_range
@@ -9,9 +8,10 @@ from langdims_jax.models.sites import Intervention
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.branching import scheduler_for
 from langdims_jax.runtime.generate.requests import Completion, Request, by_prompt
+from langdims_jax.runtime.generate.scheduler import TextScheduler
 from langdims_jax.runtime.generate.stops import StopStrings
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.runtime.replicas import deal, spread
+from langdims_jax.runtime.replicas import copies_for, everywhere, schedule
 
 
 def complete(
@@ -20,21 +20,22 @@ def complete(
     decoding: Decoding,
     edit: Intervention | None = None,
     batch_size: int | None = None,
+    own_only: bool = False,
 ) -> Iterator[Completion]:
-    """Yields each request's completion as it finishes. Prompts start in order."""
+    """Yields each request's completion as it finishes. Prompts start in order.
+
+    Those of other hosts come last, or with `own_only` not at all.
+    """
     if batch_size is not None:
         require_range("batch_size", batch_size, 1)
     if not requests:
         return
     hosts.require_same("their prompts", lambda: [(r.prompt, r.edit_id, r.seed) for r in requests])
 
-    def run(replica: LanguageModel, share: Sequence[int]) -> Iterator[Completion]:
-        own, stops = [requests[n] for n in share], StopStrings(model.tokenizer, decoding.stop)
-        for done in scheduler_for(replica.runner, own, decoding, stops, edit, batch_size).run():
-            yield done._replace(request=share[done.request])
+    def scheduler(replica: LanguageModel) -> TextScheduler:
+        stops, rows = StopStrings(model.tokenizer, decoding.stop), len(requests)
+        share = rows // copies_for(model, rows)
+        return scheduler_for(replica.runner, requests, decoding, stops, edit, batch_size, share)
 
-    shares = [list(range(len(requests)))]
-    if model.shape.data > 1:  # a prompt's edits go to one copy, which reads the prompt once
-        groups = by_prompt(requests, shares[0])
-        shares = deal(list(itertools.chain(*groups)), model, run=len(requests) // len(groups))
-    yield from map(Completion._make, spread(model, shares, run))
+    own = schedule(model, requests, by_prompt(requests, range(len(requests))), scheduler)
+    yield from own if own_only else map(Completion._make, everywhere(own))

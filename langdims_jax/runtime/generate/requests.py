@@ -1,6 +1,6 @@
 """What a decoder is asked for, and what it gives back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from langdims_jax.models.sites import UNEDITED
@@ -27,7 +27,9 @@ class Completion(NamedTuple):
         return Output(self.text, STOP if self.ended else LENGTH)
 
 
-def by_prompt(requests: Sequence[Request], indices: Iterable[int]) -> list[list[int]]:
+def by_prompt(
+    requests: Sequence[Request] | Mapping[int, Request], indices: Iterable[int]
+) -> list[list[int]]:
     groups: dict[tuple[int, ...], list[int]] = {}
     for index in indices:
         groups.setdefault(tuple(requests[index].prompt), []).append(index)

@@ -20,34 +20,40 @@ from langdims_jax.runtime.steps import Indices, Runs, Step, StepShape
 _STEPS_WORTH_BURSTS = 20_000
 
 
-class TextScheduler(Scheduler[Completion]):
+class TextScheduler(Scheduler[Request, Completion]):
     def __init__(
         self,
         runner: ModelRunner,
-        requests: Sequence[Request],
+        outline: Sequence[Request],
         decoding: Decoding,
         stops: StopStrings,
         edit: Intervention | None,
         batch_size: int,
+        rows: int | None = None,
         extra_seats: int = 0,
     ) -> None:
-        context = runner.config.context
-        self.lengths = [min(len(r.prompt) + r.max_new_tokens, context) for r in requests]
-        super().__init__(runner, self.lengths, batch_size, extra_seats=extra_seats)
-        self.runner, self.requests, self.stops = runner, requests, stops
+        """`rows` is about how many requests will be fed, if the outline is a sample."""
+        self.runner, self.stops = runner, stops
+        super().__init__(runner, outline, batch_size, extra_seats=extra_seats)
         latest = np.zeros(round_up(self.seats, [1024]), np.int32)
         self.edit, *choosing = runner.put((edit, Sampler.of(decoding), latest))
         self.choosing = Choosing(*choosing)
-        self._tokens, self._edit_ids = np.zeros((2, self.seats, max(self.lengths)), np.int32)
+        self._tokens, self._edit_ids = np.zeros((2, self.seats, self.longest), np.int32)
         self._known, self._seeds = np.zeros(self.seats, int), np.zeros(self.seats, np.uint64)
         self._preempted: dict[int, list[int]] = {}  # their tokens so far
 
-        prompts = sum(len(request.prompt) for request in requests)
-        self._usual_prompt = prompts // len(requests)
-        is_long = sum(self.lengths) - prompts >= _STEPS_WORTH_BURSTS * min(batch_size, self.seats)
+        prompts = sum(len(request.prompt) for request in outline)
+        self._usual_prompt = prompts // len(outline)
+        outputs = (
+            (sum(map(self._length, outline)) - prompts) * (rows or len(outline)) / len(outline)
+        )
+        is_long = outputs >= _STEPS_WORTH_BURSTS * min(batch_size, self.seats)
         self._burst = self.sizes.burst if runner.outruns_host and is_long else 1
         if self.sizes.compiles_ahead:
             runner.compile_ahead(self.cache, self._shapes(prompts), self.edit, self.choosing)
+
+    def _length(self, request: Request) -> int:
+        return min(len(request.prompt) + request.max_new_tokens, self.runner.config.context)
 
     def _shapes(self, prompt_tokens: int) -> set[StepShape]:
         """Those that the job is likely to need."""
@@ -61,16 +67,17 @@ class TextScheduler(Scheduler[Completion]):
 
     def _admit(self) -> None:
         while (
-            self.waiting
-            and len(self.running) < self.batch_size
+            len(self.running) < self.batch_size
             and self._unread().counts.sum() < self.sizes.prefill[-1]
+            and self._has_waiting()
             and self._start(self.waiting[0]) is not None
         ):
             self.waiting.popleft()
 
     def _start(self, index: int, as_trunk: bool = False) -> int | None:
         """Seats a request, or `as_trunk` only its unedited prompt."""
-        request, length, page = self.requests[index], self.lengths[index], self.sizes.page
+        request, page = self.requests[index], self.sizes.page
+        length = self._length(request)
         tokens = request.prompt if as_trunk else self._preempted.get(index, request.prompt)
         edit_ids, prefix = np.full(length, UNEDITED, np.int32), len(tokens) - 1
         edit_ids[request.edited] = UNEDITED if as_trunk else request.edit_id
@@ -128,4 +135,5 @@ class TextScheduler(Scheduler[Completion]):
             if ended or self._known[seat] > self.end[seat]:
                 self._vacate(seat)
                 self._preempted.pop(index, None)
+                del self.requests[index]
                 yield Completion(index, self.stops.text(output), output, ended)

@@ -16,7 +16,7 @@ from langdims_jax.models.loading.language_tags import MissingLanguage
 from langdims_jax.models.loading.tokenized import TokenizedTexts
 from langdims_jax.models.sites import Hidden, Site
 from langdims_jax.runtime.packed_batch import PADDING
-from langdims_jax.runtime.replicas import spread
+from langdims_jax.runtime.replicas import Copy, SharedJob, everywhere
 from langdims_jax.runtime.states.encoder_model import AnyModel, EncoderModel
 from langdims_jax.runtime.states.pooling import MEAN, Pooling
 from langdims_jax.runtime.states.reading import read_sentences
@@ -41,9 +41,9 @@ def embed(
         raise InputError("Give a list of one or more sentences.")
     pooling = pooling_for(model, pooling)
     batches = tokenise(model, sentences, lang, pooling)
-    return np.concatenate(
-        list(map(finish, batches, launch(model, batches, pooling), strict=True)), 1
-    )
+    own = ((n, finish(batches[n], totals)) for n, totals in launch(model, batches, pooling))
+    vectors = dict(everywhere(own))
+    return np.concatenate([vectors[n] for n in range(len(batches))], 1)
 
 
 def pooling_for(model: AnyModel, pooling: Pooling) -> Pooling:
@@ -91,17 +91,18 @@ def tokenise(
 
 def launch(
     model: AnyModel, batches: Sequence[TokenizedTexts], pooling: Pooling
-) -> Iterator[Totals]:
-    """Each batch's sums, in order. On an accelerator they come before their work is done."""
+) -> Iterator[tuple[int, Totals]]:
+    """The number and the sums of each batch that this host reads. On an accelerator they come
+    before their work is done."""
     hosts.require_same("their sentences", lambda: [int(batch.tokens.sum()) for batch in batches])
 
-    def work(replica: AnyModel, index: int) -> Iterator[tuple[int, Totals]]:
-        yield index, _sum(replica, batches[index], pooling)
+    def work(copy: Copy) -> Iterator[tuple[int, Totals]]:
+        while (number := copy.take()) is not None:
+            copy.check()
+            yield number, _sum(copy.model, batches[number], pooling)
 
-    for first in range(0, len(batches), model.shape.data):
-        shares = range(len(batches))[first : first + model.shape.data]
-        found = dict(spread(model, shares, work))
-        yield from map(found.pop, shares)
+    sentences = sum(len(batch.lengths) for batch in batches)
+    return SharedJob(model, len(batches), sentences).run(work, backlog=1)
 
 
 def _sum(model: AnyModel, batch: TokenizedTexts, pooling: Pooling) -> Totals:

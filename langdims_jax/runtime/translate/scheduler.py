@@ -1,7 +1,7 @@
 """The scheduler's part for T5. A sentence is one sequence: its source, and then a slot for each
 beam in each step. The encoder reads whole sources when they are admitted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from langdims_jax.runtime.translate.beams import BeamSearch
 from langdims_jax.runtime.translate.runner import T5Runner
 
 
-class TranslationScheduler(Scheduler[tuple[int, list[int]]]):
+class TranslationScheduler(Scheduler[Sequence[int], tuple[int, list[int]]]):
     """Yields each source's index and output tokens, in the order of finishing."""
 
     def __init__(
@@ -29,12 +29,9 @@ class TranslationScheduler(Scheduler[tuple[int, list[int]]]):
         batch_size: int | None,
     ) -> None:
         beams = search.num_beams
-        self._lengths = [len(source) + beams * search.max_new_tokens for source in sources]
+        self._runner, self._output_slots = runner, beams * search.max_new_tokens
         rows = batch_size or max(1, runner.sizes.decode[-1] // beams)
-        super().__init__(runner, self._lengths, rows, stride=beams)
-        self._runner, self._sources = runner, sources
-        # The longest go first, so that the last steps are not spent on a few stragglers.
-        self.waiting = type(self.waiting)(sorted(self.waiting, key=lambda n: -len(sources[n])))
+        super().__init__(runner, sources, rows, stride=beams)
         self._beams = runner.fresh_beams(
             round_up(rows), beams, round_up(search.max_new_tokens, [128])
         )
@@ -42,19 +39,26 @@ class TranslationScheduler(Scheduler[tuple[int, list[int]]]):
             (np.int32(search.max_new_tokens), np.float32(search.length_penalty))
         )
 
+    def _length(self, request: Sequence[int]) -> int:
+        return len(request) + self._output_slots
+
+    def _in_order(self, new: Mapping[int, Sequence[int]]) -> Iterable[int]:
+        """The longest go first, so that the last steps are not spent on a few stragglers."""
+        return sorted(new, key=lambda n: -len(new[n]))
+
     def _admit(self) -> None:
         before = len(self.running)
         if self.seats - before < self.seats // 8:  # the encoder is slow on a few
             return
-        while self.waiting and len(self.running) < self.seats:
-            length = len(self._sources[index := self.waiting[0]])
-            if (seat := self._seat(index, [], length, self._lengths[index])) is None:
+        while len(self.running) < self.seats and self._has_waiting():
+            length = len(source := self.requests[index := self.waiting[0]])
+            if (seat := self._seat(index, [], length, self._length(source))) is None:
                 break
             self.waiting.popleft()
             self.position[seat] = length
         if len(seats := self.running[before:]):
             self.pools[0].grow(seats, self.position[seats])
-            texts = TokenizedTexts.of([self._sources[index] for index in self.request[seats]])
+            texts = TokenizedTexts.of([self.requests[index] for index in self.request[seats]])
             for rows in pack_rows(texts, self.sizes.encoder[-3:]):
                 slots = self.pools[0].tables[seats[rows.owners], rows.positions]
                 self._runner.encode(
@@ -84,4 +88,5 @@ class TranslationScheduler(Scheduler[tuple[int, list[int]]]):
         for row in np.flatnonzero(results[:, 0]):
             index = int(self.request[seats[row]])
             self._vacate(seats[row])
+            del self.requests[index]
             yield index, results[row, 1 : 1 + results[row, 0]].tolist()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,10 @@ from jaxtyping import Float, Int
 from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.hardware import hosts
 from langdims_jax.metrics.scores import Judge
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.replicas import Copy, SharedJob, everywhere
 from langdims_jax.runtime.states.reading import require_finite
 from langdims_jax.steering.control import LanguageControl
 from langdims_jax.steering.measure.dimensions import massive_dimensions
@@ -33,6 +33,15 @@ from langdims_jax.store.identity import digest
 
 Arrays = dict[str, np.ndarray]
 logger = logging.getLogger(__name__)
+
+
+class _Task(NamedTuple):
+    sentences: int
+    compute: Callable[[LanguageModel], Arrays]  # on one copy
+
+
+class _Unmeasured(Exception):
+    """Ends a derivation that only finds out what it needs."""
 
 
 class Means(NamedTuple):
@@ -80,12 +89,34 @@ class Measurements:
         self._statistics = functools.cache(self._measure_statistics)
         self._neurons = functools.cache(self._measure_neurons)
         self._teacher_outputs = functools.cache(self._ask_teacher)
+        self._distiller = functools.cache(Distiller)
+        self._wanted: dict[Path, _Task] | None = None
         self.distilled = functools.cache(self._distil)
         self.judge = functools.cache(lambda x: Judge(x, draws.corpus.lines.get(x, ()), lid_model))
 
     def derive(self, cell: Cell) -> LanguageControl:
         alpha = 1.0 if cell.alpha is None else cell.alpha
         return cell.kind.derive(self, cell).having(layer=cell.layer, alpha=alpha)
+
+    def make_all(self, cells: Sequence[Cell]) -> None:
+        """Makes the measurements that these cells need, a copy of the model each.
+
+        A method says what it needs only by asking for it, so each is run until it lacks nothing.
+        """
+        while cells:
+            self._wanted = wanted = dict[Path, _Task]()
+            try:
+                cells = [cell for cell in cells if self._lacks(cell)]
+            finally:
+                self._wanted = None
+            self._make(wanted)
+
+    def _lacks(self, cell: Cell) -> bool:
+        try:
+            self.derive(cell)
+        except _Unmeasured:
+            return True
+        return False
 
     def prompts(self, code: str, examples: Sequence[Example], named: bool) -> list[list[int]]:
         """It refuses what the model cannot read. Like a draw, it loads no weights."""
@@ -154,11 +185,13 @@ class Measurements:
         return sorted(set(map(language_code, listed)) - {code})
 
     def _measure_statistics(self, code: str, tokens: Tokens, pool_first_token: bool) -> Statistics:
-        def compute() -> Arrays:
+        def compute(model: LanguageModel) -> Arrays:
             logger.info("Measuring %d %s sentences", len(tokens), language_name(code))
-            return measure(self.model, tokens, pool_first_token)._asdict()
+            return measure(model, tokens, pool_first_token)._asdict()
 
-        stats = Statistics(**self._kept("means", [tokens, pool_first_token], compute))
+        stats = Statistics(
+            **self._kept("means", [tokens, pool_first_token], lambda: _Task(len(tokens), compute))
+        )
         at_output = self._options.final_site == "residual"
         return stats._replace(final=stats.means[-1]) if at_output else stats
 
@@ -172,11 +205,8 @@ class Measurements:
             contrasts if self._ranks else {},
             self._options.pool_first_token is not False,
         )
-        return self._kept("neurons", inputs, lambda: measure_neurons(self.model, *inputs))
-
-    @functools.cached_property
-    def _distiller(self) -> Distiller:
-        return Distiller(self.model)
+        task = _Task(count * len(codes), lambda model: measure_neurons(model, *inputs))
+        return self._kept("neurons", inputs, lambda: task)
 
     def _ask_teacher(self, count: int, seed: int) -> dict[str, list[TeacherOutput]]:
         examples = {code: self.draws.for_teacher(code, seed, count) for code in self._codes}
@@ -184,23 +214,43 @@ class Measurements:
         return teacher_outputs(self.model, decoding, chat, self.prompts, examples, self.judge)
 
     def _distil(self, pattern: Cell) -> Arrays:
-        def compute() -> Arrays:
-            assert pattern.k and pattern.seed is not None
+        def prepare() -> _Task:
             outputs = self._teacher_outputs(pattern.sentences, pattern.seed)[pattern.lang]
-            logger.info("Distilling %s from %d answers", language_name(pattern.lang), len(outputs))
-            return self._distiller.fit(outputs, pattern.k, pattern.seed)
 
-        return self._kept("distilled", [pattern, self.draw(pattern)], compute)
+            def compute(model: LanguageModel) -> Arrays:
+                assert pattern.k and pattern.seed is not None
+                name = language_name(pattern.lang)
+                logger.info("Distilling %s from %d answers", name, len(outputs))
+                return self._distiller(model).fit(outputs, pattern.k, pattern.seed)
 
-    def _kept(self, kind: str, inputs: Any, compute: Callable[[], Arrays]) -> Arrays:
-        """Every host measures, and all use the first one's figures, which may differ by a bit."""
+            return _Task(len(outputs), compute)
 
+        return self._kept("distilled", [pattern, self.draw(pattern)], prepare)
+
+    def _kept(self, kind: str, inputs: Any, prepare: Callable[[], _Task]) -> Arrays:
+        """`prepare` may use all copies."""
         model = self.model.checkpoint
         for fingerprint in (model.former_fingerprint, model.fingerprint):
             key = digest([fingerprint, self.model.dtype.name, inputs])
             path = self.folder / f"{kind}-{key}.safetensors"
             with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
                 return safetensors.numpy.load_file(path)
-        measured = {name: require_finite(x) for name, x in hosts.leaders(compute()).items()}
-        write_atomically(path, safetensors.numpy.save(measured))
+        if self._wanted is not None:
+            self._wanted[path] = prepare()
+            raise _Unmeasured
+        self._make({path: prepare()})
         return safetensors.numpy.load_file(path)
+
+    def _make(self, wanted: dict[Path, _Task]) -> None:
+        if not wanted:
+            return
+        paths = sorted(wanted, key=lambda path: -wanted[path].sentences)
+
+        def work(copy: Copy) -> Iterator[tuple[int, Arrays]]:
+            while (number := copy.take()) is not None:
+                measured = wanted[paths[number]].compute(copy.model)
+                yield number, {name: require_finite(x) for name, x in measured.items()}
+
+        job = SharedJob(self.model, len(paths), sum(task.sentences for task in wanted.values()))
+        for number, measured in everywhere(job.run(work)):
+            write_atomically(paths[number], safetensors.numpy.save(measured))

@@ -91,6 +91,12 @@ class Candidates:
         )
         return list(dict.fromkeys(cells))[: max(self._budget, len(places))]
 
+    def measured_for(self, contest: Cell) -> list[Cell]:
+        """Cells that need all of a contest's measurements. One pass measures neurons for any k."""
+        places = self._places(contest, self._budget)
+        patterns = dict.fromkeys(place.pattern for place in places)
+        return places[:1] if contest.kind.on_neurons else list(patterns)
+
     def _listed_alphas(self, contest: Cell) -> Sequence[float] | None:
         if not contest.kind.on_neurons:
             return self._grid.alphas

@@ -19,13 +19,12 @@ from langdims_jax.steering.control import Control, LanguageControl, load_control
 from langdims_jax.steering.methods import get_method
 from langdims_jax.steering.recipe import AUTO, Recipe
 from langdims_jax.steering.search.candidates import default_anchor, default_k
-from langdims_jax.steering.search.choosing import against_chance, verdict
+from langdims_jax.steering.search.choosing import VALIDATION, Bracket, against_chance, verdict
 from langdims_jax.steering.search.corpora import CorpusLike, language_codes, open_for_search
 from langdims_jax.steering.search.grid import Cell, Grid
 from langdims_jax.steering.search.search import (
     GENERATIONS,
     MEASUREMENTS,
-    VALIDATION,
     Search,
     open_trials,
 )
@@ -51,7 +50,7 @@ class ControlSearch(Search):
         super().__init__(model, corpus, codes, grid, recipe, recipe.decoding, aligned, grid.selects)
         if recipe.task != "chat":  # only its reference's length limits a translation
             patient = dataclasses.replace(recipe.decoding, max_new_tokens=model.config.context)
-            self._validator = dataclasses.replace(self.runner, decoding=patient)
+            self.maker = dataclasses.replace(self.maker, decoding=patient)
         draws = {code: self._check(self._contests(code)[-1]) for code in codes}
         settings = dataclasses.asdict(recipe) | {"langs": codes, "corpus": corpus.digest()}
         self.identity = model.identify(settings, former={"corpus": digest(draws)})
@@ -59,11 +58,12 @@ class ControlSearch(Search):
     def run(self, folder: Path, found: Control | None = None) -> Iterator[Control]:
         """Yields the control anew as each language is added to those already `found`."""
         self.keep_in(open_trials(folder))
-        site, positions, first_token = self.runner.placement
+        site, positions, first_token = self.maker.placement
         record = {"settings": self.identity.settings, "files": self.draws.corpus.origins}
         record["versions"] = versions()
         first = get_method(self._methods[0]).takes_first_token(first_token)
         control = found or Control({}, model_record(self.model), site, positions, record, first)
+        self.measure(x for x in self.candidates.contests if x.lang not in control.languages)
         for code in self.codes:
             if code not in control.languages:
                 languages = {**control.languages, code: self._find(code)}
@@ -102,7 +102,7 @@ class ControlSearch(Search):
         held = self.held_out(contest.lang, self.recipe.seed)
         if held or contest.kind.self_taught:
             self.measurements.judge(contest.lang)
-        self.runner.encode(contest, held)
+        self.maker.encode(contest, held)
         references = [each.reference for each in held] if self.draws.aligned else None
         return [*measured, *[None] * (2 - len(measured)), [x.source for x in held], references]
 
@@ -131,7 +131,9 @@ class ControlSearch(Search):
 
     def _tune(self, cells: Sequence[Cell]) -> tuple[Cell, Fields]:
         """The best cell, and its figures, with every cell's under "trials"."""
-        (best,), seen = self.choose([cells])
+        (last,) = self.add_halving(bracket := Bracket(cells), [cells])
+        self.play(bracket)
+        best, seen = bracket.winner(last), bracket.seen()
         rows = {cell: list(self.trials.rows((cell, VALIDATION), seen[cell])) for cell in cells}
         figures = {
             x: {"method": x.method, "layer": x.layer, "alpha": x.alpha, "k": x.k} | verdict(rows[x])

@@ -1,31 +1,36 @@
 """What `find` and a sweep share: the plan of cells, their trials, and the choice among them."""
 
 import functools
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+
+import jax
 
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.examples import Example
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.runtime.generate.completing import complete
 from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.runtime.replicas import everywhere
+from langdims_jax.steering.generation import steered_requests
 from langdims_jax.steering.measure.draws import SentenceDraws
 from langdims_jax.steering.measure.measurements import Measurements, MeasureOptions
 from langdims_jax.steering.recipe import Recipe
 from langdims_jax.steering.search.candidates import Candidates, Unlisted
-from langdims_jax.steering.search.choosing import successive_halving
+from langdims_jax.steering.search.choosing import VALIDATION, Bracket
 from langdims_jax.steering.search.grid import Cell, Grid
-from langdims_jax.steering.search.trials import Placement, TrialRunner
+from langdims_jax.steering.search.tournament import Tournament
+from langdims_jax.steering.search.trials import Placement, Prompt, Trial, TrialMaker, Trials
 from langdims_jax.steering.templates import Prompter
 from langdims_jax.store.files import Fields
 from langdims_jax.store.journal import Journal
 
-TEST, VALIDATION = "test", "validation"
 GENERATIONS, MEASUREMENTS = "generations.jsonl", "measurements"
-type Trials = Journal[tuple[Cell, str]]
 Progress = Callable[[Iterable, str, int], Iterable]
 """Wraps the items of a stage, given its name and their number; tqdm is one."""
+logger = logging.getLogger(__name__)
 
 
 def open_trials(folder: Path) -> Trials:
@@ -64,8 +69,9 @@ class Search:
         self.draws = SentenceDraws(model, corpus, recipe.source_lang, aligned, *counts)
         parts = recipe.part(Prompter), recipe.part(MeasureOptions), self.candidates.contests
         self.measurements = measured = Measurements(model, self.draws, *parts, lid_model)
-        self.runner = TrialRunner(measured, recipe.part(Placement), decoding, batch_size)
-        self._validator, self._examples = self.runner, functools.cache(self._with_references)
+        self.maker = TrialMaker(measured, recipe.part(Placement), decoding, batch_size)
+        self._references_decoding, self._prompts = decoding, functools.cache(self._make_prompts)
+        self._examples = functools.cache(self._with_references)
 
     def keep_in(self, trials: Trials, progress: Progress = lambda items, *_: items) -> None:
         """Work goes into the journal and beside it. What is there already is not done again."""
@@ -76,37 +82,53 @@ class Search:
         """The same for every method."""
         return self.draws.held_out(code, seed)
 
-    def choose(self, contests: Sequence[Sequence[Cell]]) -> tuple[list[Cell], dict[Cell, int]]:
-        """Each contest's winner, and how many validation examples each cell saw."""
+    def measure(self, contests: Iterable[Cell]) -> None:
+        """What these contests need is measured now, side by side, if there are several copies."""
+        if self.model.shape.data > 1:
+            cells = [cell for each in contests for cell in self.candidates.measured_for(each)]
+            self.measurements.make_all(cells)
 
-        def examples(cell: Cell) -> list[Example]:
-            return self._examples(cell.lang, cell.seed or 0)
+    def add_halving(self, bracket: Bracket, contests: Sequence[Sequence[Cell]]) -> list[int]:
+        """Returns the heats that name their winners."""
+        sized = [
+            (cells, len(self._examples(cells[0].lang, cells[0].seed or 0))) for cells in contests
+        ]
+        if sized:
+            tried, most = sum(map(len, contests)), max(size for _, size in sized)
+            logger.info("Trying %d settings on up to %d sentences", tried, most)
+        return bracket.add_halving(sized, self.grid.adaptive)
 
-        def quality(wanted: Mapping[Cell, int]) -> dict[Cell, float]:
-            self.generate(VALIDATION, [(cell, examples(cell)[:n]) for cell, n in wanted.items()])
-            rows = {cell: self.trials.rows((cell, VALIDATION), n) for cell, n in wanted.items()}
-            return {cell: statistics.fmean(x["quality"] for x in rows[cell]) for cell in wanted}
+    def play(self, bracket: Bracket) -> None:
+        """Makes the trials that the journal lacks, and decides every heat."""
 
-        sized = [(cells, len(examples(cells[0]))) for cells in contests]
-        return successive_halving(sized, quality, self.grid.adaptive)
+        def prompts(cell: Cell, split: str) -> list[Prompt]:
+            seed = (cell.seed or 0) if split == VALIDATION else None
+            return self._prompts(cell.lang, cell.kind.names_language, seed)
 
-    def generate(self, split: str, work: Sequence[tuple[Cell, Sequence[Example]]]) -> None:
-        def missing(cell: Cell, examples: Sequence[Example]) -> dict[int, Example]:
-            done = set(self.trials.numbers((cell, split)))
-            return {number: each for number, each in enumerate(examples) if number not in done}
+        tournament = Tournament(self.maker, bracket, prompts, self.trials)
+        if tournament.open:
+            name = " and ".join(dict.fromkeys(bracket.heats[n].split for n in tournament.open))
+            share = tournament.missing // jax.process_count()
+            self._keep(self._progress(tournament.rows(self._row), name, share))
 
-        if not (total := sum(len(missing(*each)) for each in work)):
-            return
-        # Like cells go together: they share tables, compiled programs and, by language, prompts.
-        work = sorted(work, key=lambda each: each[0].kind.on_neurons)
-        left = ((cell, missing(cell, examples)) for cell, examples in work)
-        runner = self._validator if split == VALIDATION else self.runner
-        trials = runner.run(left, impatient=split == VALIDATION and self.recipe.task != "chat")
-        for trial in self._progress(trials, split, total):
-            cell, number, (source, reference, dataset, _), output, rambles = trial
-            row: Fields = {**cell._asdict(), "split": split, "dataset": dataset, "example": number}
-            row |= {"source": source, "reference": reference, "output": output}
-            self.trials.add(self.judged(row | {"finish_reason": output.finish_reason}, rambles))
+    def test_examples(self, code: str) -> list[Example]:
+        return []
+
+    def _keep(self, rows: Iterable[Fields]) -> None:
+        for row in everywhere(rows):
+            self.trials.add(row)
+
+    def _make_prompts(self, code: str, named: bool, seed: int | None) -> list[Prompt]:
+        """Of the validation examples of a seed, or without one, of the test's."""
+        examples = self.test_examples(code) if seed is None else self._examples(code, seed)
+        impatient = seed is not None and self.recipe.task != "chat"
+        return self.maker.prompts(code, named, examples, impatient)
+
+    def _row(self, split: str, trial: Trial) -> Fields:
+        cell, number, (source, reference, dataset, _), output, rambles = trial
+        row: Fields = {**cell._asdict(), "split": split, "dataset": dataset, "example": number}
+        row |= {"source": source, "reference": reference, "output": str(output)}
+        return self.judged(row | {"finish_reason": output.finish_reason}, rambles)
 
     def judged(self, row: Fields, rambles: bool) -> Fields:
         found = self.measurements.judge(row["lang"])(row["output"], row["reference"], row["source"])
@@ -119,9 +141,14 @@ class Search:
 
         Where that fails the source stands in, since at least its names and numbers carry over.
         """
-        filled, judge = dict(enumerate(self.held_out(code, seed))), self.measurements.judge(code)
-        missing = {number: each for number, each in filled.items() if each.reference is None}
-        for _, number, each, output, _ in self.runner.run([(Cell("named", None, code), missing)]):
-            usable = judge(output, None, each.source).usable
-            filled[number] = each._replace(reference=output.strip() if usable else each.source)
-        return list(filled.values())
+        filled, judge = list(self.held_out(code, seed)), self.measurements.judge(code)
+        missing = [number for number, each in enumerate(filled) if each.reference is None]
+        prompts = self.measurements.prompts(code, [filled[n] for n in missing], named=True)
+        decoding = self._references_decoding
+        limits, unsteered = [decoding.max_new_tokens] * len(prompts), [None] * len(prompts)
+        edit, requests = steered_requests(self.model.config, prompts, unsteered, limits)
+        for done in complete(self.model, requests, decoding, edit, self.maker.batch_size):
+            each = filled[number := missing[done.request]]
+            usable = judge(done.text, None, each.source).usable
+            filled[number] = each._replace(reference=done.text.strip() if usable else each.source)
+        return filled

@@ -1,22 +1,20 @@
-"""Runs cells on examples. Cells share batches, and a bounded number of them is in memory."""
+"""How cells and examples become requests."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from langdims_jax.data.examples import Example
 from langdims_jax.models.sites import Site
 from langdims_jax.runtime.decoding import Decoding
-from langdims_jax.runtime.generate.completing import complete
-from langdims_jax.steering.edits import MAX_ROWS, EditSpec
-from langdims_jax.steering.generation import steered_requests
+from langdims_jax.steering.edits import MAX_ROWS, MAX_SPECS, EditSpec
 from langdims_jax.steering.measure.measurements import Measurements
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.store.generations import Output
+from langdims_jax.store.journal import Journal
 
-Work = tuple[Cell, Mapping[int, Example]]  # the examples, by their number
-_CELLS_AT_ONCE = 128
-_PROMPTS_AT_ONCE = 8192
+type Trials = Journal[tuple[Cell, str]]
+_CELLS_A_PROMPT = 128  # that share its lower layers; they go to one copy together
 
 
 class Trial(NamedTuple):
@@ -25,6 +23,12 @@ class Trial(NamedTuple):
     example: Example
     output: Output
     rambles: bool  # it was stopped at twice its reference's length
+
+
+class Prompt(NamedTuple):
+    example: Example
+    tokens: list[int]
+    limit: int  # on its output
 
 
 class Placement(NamedTuple):
@@ -36,7 +40,7 @@ class Placement(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class TrialRunner:
+class TrialMaker:
     measurements: Measurements
     placement: Placement
     decoding: Decoding
@@ -54,49 +58,37 @@ class TrialRunner:
             language, Site[site.upper()], cell.layer, alpha, positions, first(first_token)
         )
 
-    def run(self, work: Iterable[Work], impatient: bool = False) -> Iterator[Trial]:
-        """Yields trials as they finish. If `impatient`, rambling outputs are cut short."""
-        for chunk in self._chunks(work):
-            specs, patterns = dict[Cell, EditSpec](), dict[Cell, EditSpec]()
-            for cell, _ in chunk:
-                specs[cell] = patterns[cell.pattern] = self.spec(cell, patterns.get(cell.pattern))
-            # A prompt's cells stay together, so that they share the layers below their edits.
-            numbers = sorted({number for _, examples in chunk for number in examples})
-            size = _PROMPTS_AT_ONCE // len(chunk)
-            for start in range(0, len(numbers), size):
-                some = numbers[start : start + size]
-                part = [(cell, {n: all_[n] for n in some if n in all_}) for cell, all_ in chunk]
-                yield from self._complete(part, specs, impatient)
+    def specs(self, cells: Iterable[Cell]) -> dict[Cell, EditSpec]:
+        specs, patterns = dict[Cell, EditSpec](), dict[Cell, EditSpec]()
+        for cell in cells:
+            specs[cell] = patterns[cell.pattern] = self.spec(cell, patterns.get(cell.pattern))
+        return specs
 
-    def _chunks(self, work: Iterable[Work]) -> Iterator[list[Work]]:
-        """As many cells as the edit's tables hold."""
-        depth = self.measurements.model.config.layers
-        chunk, rows = list[Work](), dict[Cell, int]()
-        for cell, examples in work:
-            if not examples:
-                continue
-            needed = 1 if "layer" in cell.kind.axes else depth
-            key = cell._replace(alpha=None)
-            if len(chunk) == _CELLS_AT_ONCE or sum((rows | {key: needed}).values()) >= MAX_ROWS:
+    def prompts(
+        self, code: str, named: bool, examples: Sequence[Example], impatient: bool
+    ) -> list[Prompt]:
+        """If `impatient`, rambling outputs are cut short: loops would take most of the time."""
+        limits = [most := self.decoding.max_new_tokens] * len(examples)
+        if impatient:
+            encode = self.measurements.model.tokenizer.encode
+            references = encode([each.reference or "" for each in examples])
+            limits = [min(most, 2 * len(each) + 8) for each in references]
+        tokens = self.measurements.prompts(code, examples, named)
+        return list(map(Prompt, examples, tokens, limits, strict=True))
+
+    def fit_together(self, cells: Iterable[Cell]) -> bool:
+        """Whether the tables of one edit hold them all."""
+        depth, distinct = self.measurements.model.config.layers, set(cells)
+        rows = {x._replace(alpha=None): 1 if "layer" in x.kind.axes else depth for x in distinct}
+        return len(distinct) < MAX_SPECS and sum(rows.values()) < MAX_ROWS
+
+    def chunks(self, cells: Iterable[Cell]) -> Iterator[list[Cell]]:
+        """Like cells go together: they share tables, compiled programs and prompts."""
+        chunk = list[Cell]()
+        for cell in sorted(cells, key=lambda cell: cell.kind.on_neurons):
+            if len(chunk) == _CELLS_A_PROMPT or (chunk and not self.fit_together([*chunk, cell])):
                 yield chunk
-                chunk, rows = [], {}
-            chunk.append((cell, examples))
-            rows[key] = needed
+                chunk = []
+            chunk.append(cell)
         if chunk:
             yield chunk
-
-    def _complete(
-        self, work: Sequence[Work], specs: Mapping[Cell, EditSpec], impatient: bool
-    ) -> Iterator[Trial]:
-        model, most = self.measurements.model, self.decoding.max_new_tokens
-        asked = [(cell, *numbered) for cell, examples in work for numbered in examples.items()]
-        prompts = [tokens for cell, each in work for tokens in self.encode(cell, each.values())]
-        limits = [most] * len(asked)
-        if impatient:  # loops would take most of the time
-            references = model.tokenizer.encode([each.reference or "" for _, _, each in asked])
-            limits = [min(most, 2 * len(tokens) + 8) for tokens in references]
-        steered = [specs[cell] for cell, _, _ in asked]
-        edit, requests = steered_requests(model.config, prompts, steered, limits)
-        for done in complete(model, requests, self.decoding, edit, self.batch_size):
-            rambles = not done.ended and limits[done.request] < most
-            yield Trial(*asked[done.request], done.output, rambles)

@@ -8,8 +8,8 @@ from jaxtyping import Float, Int
 
 from langdims_jax.metrics.scores import headline
 from langdims_jax.steering.measure.dimensions import top_dimensions
+from langdims_jax.steering.search.choosing import VALIDATION
 from langdims_jax.steering.search.grid import Cell
-from langdims_jax.steering.search.search import VALIDATION
 from langdims_jax.steering.sweeps.folder import SweepFolder
 from langdims_jax.steering.sweeps.results import AlphaRank, by_setting, in_order, reported_cells
 

@@ -1,6 +1,7 @@
 """A sweep's folder. Generations are only ever appended, and everything else follows from them."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,16 +11,17 @@ import numpy as np
 import safetensors.numpy
 
 from langdims_jax.errors import InputError
+from langdims_jax.steering.search.choosing import TEST, VALIDATION
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.steering.search.search import (
     GENERATIONS,
     MEASUREMENTS,
-    TEST,
-    VALIDATION,
     open_trials,
 )
+from langdims_jax.steering.search.trials import Trials
 from langdims_jax.store.files import Fields, write_atomically
 from langdims_jax.store.identity import Identity
+from langdims_jax.store.journal import absorb_parts, parts_of
 from langdims_jax.store.record import Record, claim, read_record
 
 FORMAT, _DIFFERENCES = "langdims-sweep", "differences.safetensors"
@@ -34,7 +36,10 @@ class SweepFolder:
         self.record = claimed.fields if claimed else read_record(self.path / RECORD, unreadable)
         if self.record.get("format") != FORMAT:
             raise InputError(f"{self.path} is no sweep.")
-        self.journal = open_trials(self.path)
+
+    @functools.cached_property
+    def journal(self) -> Trials:
+        return open_trials(self.path)
 
     def update(self, **fields: Any) -> None:
         assert self._claimed
@@ -81,9 +86,11 @@ class SweepFolder:
 def claim_sweep(path: Path, identity: Identity) -> Iterator[SweepFolder]:
     """Begins a sweep, or takes up one with the same settings, which a run may add to."""
     results = [path / x for x in (GENERATIONS, RESULTS, REPORT, _DIFFERENCES, MEASUREMENTS)]
+    results.append(parts_of(path / GENERATIONS))
     with claim(path, identity, path / RECORD, results) as record:
         empty: Fields = {"test_sizes": {}, "chosen": [], "lens": [], "identifiers": {}}
         record.update(**{"format": FORMAT} | empty | record.fields)
         folder = SweepFolder(path, record)
+        absorb_parts(folder.journal.path, folder.journal)
         yield folder
         folder.journal.sync()

@@ -10,6 +10,7 @@ from langdims_jax.data.examples import Example, Wanted, read_examples
 from langdims_jax.data.languages import language_code, language_name
 from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.hardware.shared_output import pooled
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.methods import ranked_methods
@@ -66,6 +67,14 @@ class SweepPlan(Search):
 
     def held_out(self, code: str, seed: int) -> list[Example]:
         return self._validation[code] if self.task.validation else super().held_out(code, seed)
+
+    def test_examples(self, code: str) -> list[Example]:
+        return self.test[code]
+
+    def _keep(self, rows: Iterable[Fields]) -> None:
+        with pooled(self.trials.path, self.trials) as add:
+            for row in rows:
+                add(row)
 
     def _read_examples(self) -> tuple[dict[str, list[Example]], dict[str, list[Example]]]:
         task, recipe = self.task, self.recipe
@@ -141,7 +150,7 @@ class SweepPlan(Search):
         lid_model = Path(task.lid_model) if task.lid_model else None
         settings = {
             **fixed,
-            **dataclasses.asdict(self.runner.decoding),
+            **dataclasses.asdict(self.maker.decoding),
             **({"select": self.grid.selects} if task.test else {}),
             "lid_model": lid_model and file_hash(lid_model),
             **{key: _digest(examples, lambda row: row.fields) for key, examples in sets.items()},

@@ -10,8 +10,8 @@ import numpy as np
 from langdims_jax.metrics.intervals import Bootstrap
 from langdims_jax.metrics.scores import HEADLINE, pool
 from langdims_jax.steering.recipe import SETTINGS
+from langdims_jax.steering.search.choosing import TEST, VALIDATION
 from langdims_jax.steering.search.grid import Cell
-from langdims_jax.steering.search.search import TEST, VALIDATION
 from langdims_jax.steering.sweeps.folder import RESULTS, SweepFolder
 from langdims_jax.store.files import Fields, write_csv
 from langdims_jax.store.generations import LENGTH

@@ -10,15 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from langdims_jax.errors import InputError
+from langdims_jax.hardware import hosts
 from langdims_jax.metrics.scores import signatures
 from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.lens import look_through
 from langdims_jax.steering.recipe import Recipe
 from langdims_jax.steering.search.candidates import default_anchor, default_k
+from langdims_jax.steering.search.choosing import Bracket
 from langdims_jax.steering.search.corpora import CorpusLike
 from langdims_jax.steering.search.grid import Cell, Grid
-from langdims_jax.steering.search.search import TEST, Progress
+from langdims_jax.steering.search.search import Progress
 from langdims_jax.steering.sweeps.folder import SweepFolder, claim_sweep
 from langdims_jax.steering.sweeps.plan import SweepPlan
 from langdims_jax.steering.sweeps.results import write_results
@@ -62,11 +64,14 @@ def sweep(
         "signatures": signatures(map(plan.measurements.judge, plan.test)),
         "measures_on_test": plan.measures_on_test,
     }
-    with claim_sweep(out, model.identify(plan.settings, about, plan.former)) as folder:
+    identity = model.identify(plan.settings, about, plan.former)
+    hosts.require_same("their settings", lambda: identity.settings)
+    with claim_sweep(out, identity) as folder:
         plan.keep_in(folder.journal, progress)
         _Sweep(plan, folder).run()
-        write_results(folder)
-    return folder
+        if hosts.is_leader():
+            write_results(folder)
+    return folder if hosts.is_leader() else SweepFolder(out)  # which fetches rows if they are read
 
 
 class _Sweep:
@@ -75,6 +80,7 @@ class _Sweep:
 
     def run(self) -> None:
         plan, folder = self._plan, self._folder
+        plan.measure(x for x in plan.candidates.contests if plan.test or x.setting)
         self._measure_differences()
         if not plan.test:
             return
@@ -84,17 +90,39 @@ class _Sweep:
         contests = [
             plan.candidates.cells(each, plan.measurements) for each in plan.candidates.contests
         ]
-        cells = self._choose(contests) if plan.grid.selects else list(itertools.chain(*contests))
-        plan.generate(TEST, [(cell, plan.test[cell.lang]) for cell in cells])
-        self._look_through_lens(cells)
+        self._look_through_lens(self._play(contests))
 
-    def _choose(self, contests: Sequence[Sequence[Cell]]) -> list[Cell]:
-        winners = [cells[0] for cells in contests if len(cells) == 1]
-        if contested := [cells for cells in contests if len(cells) > 1]:
-            winners += self._plan.choose(contested)[0]
-        chosen = {cell.contest: cell._asdict() for cell in (*self._folder.chosen, *winners)}
-        self._folder.update(chosen=list(chosen.values()))
-        return winners
+    def _play(self, contests: Sequence[Sequence[Cell]]) -> list[Cell]:
+        """Chooses where that is asked for, and tests. Returns the cells that are tested."""
+        plan, bracket = self._plan, Bracket(itertools.chain(*contests))
+        is_contested = [plan.grid.selects and len(cells) > 1 for cells in contests]
+        contested = list(itertools.compress(contests, is_contested))
+        lasts = dict(
+            zip((x[0] for x in contested), plan.add_halving(bracket, contested), strict=True)
+        )
+        settled = [
+            x
+            for cells, is_open in zip(contests, is_contested, strict=True)
+            if not is_open
+            for x in cells
+        ]
+
+        def most_examples(cells: Sequence[Cell]) -> int:
+            return max(len(plan.test[cell.lang]) for cell in cells)
+
+        for cells in plan.maker.chunks(settled):
+            bracket.add_test(cells, most_examples(cells))
+        # Languages may share prompts, but on several copies it matters more that none waits.
+        by_language = [[x for x in lasts if x.lang == code] for code in plan.codes]
+        for group in by_language if plan.model.shape.data > 1 else [list(lasts)]:
+            for cells in plan.maker.chunks(group):
+                bracket.add_winners_test([lasts[cell] for cell in cells], most_examples(cells))
+        plan.play(bracket)
+        tested = settled + list(map(bracket.winner, lasts.values()))
+        if plan.grid.selects:
+            chosen = {cell.contest: cell._asdict() for cell in (*self._folder.chosen, *tested)}
+            self._folder.update(chosen=list(chosen.values()))
+        return tested
 
     def _note_identifiers(self) -> None:
         """Rows from before release 0.5, which noted none, are judged again by today's rules."""
@@ -136,20 +164,21 @@ class _Sweep:
 
     def _look_through_lens(self, cells: Sequence[Cell]) -> None:
         """The first test prompt, unsteered and under a cell of the paper's method."""
-        plan, runner = self._plan, self._plan.runner
-        if not (papers := [c for c in cells if c.setting and c.lang == plan.codes[0]]):
+        plan, maker = self._plan, self._plan.maker
+        papers = [cell for cell in cells if cell.setting and cell.lang == plan.codes[0]]
+        if not papers or plan.model.mesh is not plan.model.meshes[0]:
             return
         cell = papers[0] if plan.grid.selects else papers[len(papers) // 2]
         if [view["cell"] for view in self._folder.record["lens"]] == [None, cell._asdict()]:
             return
-        (tokens,) = runner.encode(cell, plan.test[cell.lang][:1])
+        (tokens,) = maker.encode(cell, plan.test[cell.lang][:1])
         views = [
             {
                 "cell": shown and shown._asdict(),
                 **look_through(
                     plan.model,
                     tokens,
-                    shown and runner.spec(shown),
+                    shown and maker.spec(shown),
                     _LENS_POSITIONS,
                 )._asdict(),
             }

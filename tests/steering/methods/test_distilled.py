@@ -8,7 +8,7 @@ import langdims_jax as ld
 from langdims_jax.steering.measure import measurements, teacher_outputs
 from langdims_jax.steering.measure.distilling import Distiller
 from langdims_jax.steering.measure.teacher_outputs import TeacherOutput
-from langdims_jax.steering.search import choosing, search
+from langdims_jax.steering.search import choosing, tournament
 from langdims_jax.steering.search.search import Search
 from tests.helpers import ENGLISH, FRENCH, Oracle, make_checkpoint, relative_error
 
@@ -81,13 +81,10 @@ def test_lessons_are_never_tuning_sentences_and_need_no_translations(tiny, monke
 
 @pytest.mark.parametrize("winner", ["paper", "distilled"])
 def test_the_default_is_the_method_that_does_best(winner, cli, tiny_folder, tmp_path, monkeypatch):
-    def favouring(contests, quality, adaptive):
-        def favour(wanted):
-            return {cell: x + 200 * (cell.method == winner) for cell, x in quality(wanted).items()}
+    def favouring(row):
+        return choosing.points({"quality": row["quality"] + 200 * (row["method"] == winner)})
 
-        return choosing.successive_halving(contests, favour, adaptive)
-
-    monkeypatch.setattr(search, "successive_halving", favouring)
+    monkeypatch.setattr(tournament, "points", favouring)
     inputs = f"--model={tiny_folder}", "--corpus=sample", "--langs=fr", f"--out={tmp_path / 'c'}"
     result = cli("find", *inputs, "--mesh=1", *(f"--{key}={n}" for key, n in QUICK.items()))
     found = result["languages"]["fr"]

@@ -15,10 +15,8 @@ from langdims_jax.steering.measure.means import measure
 from langdims_jax.steering.search.candidates import Candidates
 from langdims_jax.steering.search.find import ControlSearch
 from langdims_jax.steering.search.grid import Cell
-from langdims_jax.steering.search.trials import Trial, TrialRunner
-from langdims_jax.store.generations import Output
 from langdims_jax.store.journal import Journal
-from tests.helpers import ENGLISH, FRENCH, Oracle, make_checkpoint, relative_error
+from tests.helpers import ENGLISH, FRENCH, Oracle, make_checkpoint, relative_error, script_outputs
 
 CORPUS = {"en": ENGLISH[:30], "fr": FRENCH[:30]}
 FIXED = ld.Recipe(layer=2, alpha=0.5)
@@ -85,17 +83,11 @@ def scripted_tuning(tiny, monkeypatch):
     """Tunes with the model replaced by one script for each layer, from reference to output."""
 
     def tune(scripts):
-        def run(runner, work, impatient=False):
-            for cell, examples in work:
-                for number, each in examples.items():
-                    output = Output(scripts[cell.layer](each.reference))
-                    yield Trial(cell, number, each, output, False)
-
         cells = [
             Cell("paper", "parallel", "fr", n, 1.0, 6, None, 5, 0) for n in range(len(scripts))
         ]
         held = list(map(Example, ENGLISH[:20], FRENCH[:20], strict=True))
-        monkeypatch.setattr(TrialRunner, "run", run)
+        script_outputs(monkeypatch, lambda x: scripts[x.cell.layer](x.example.reference))
         monkeypatch.setattr(Candidates, "cells", lambda *_: cells)
         monkeypatch.setattr(ControlSearch, "held_out", lambda *_: held)
         return ld.find_control(tiny, CORPUS, "fr", ld.Recipe("paper"))["fr"].tuning

@@ -17,7 +17,7 @@ import langdims_jax as ld
 from langdims_jax.steering.measure import measurements
 from langdims_jax.steering.measure.draws import SentenceDraws
 from langdims_jax.steering.methods import method_names
-from langdims_jax.steering.search import trials
+from langdims_jax.steering.search import tournament, trials
 from langdims_jax.steering.sweeps.analyses import Rankings, points
 from langdims_jax.steering.sweeps.plan import SweepPlan
 from langdims_jax.steering.sweeps.results import OVERALL, results, table
@@ -56,8 +56,8 @@ def run(tiny, tmp_path):
 
 
 def test_every_cell_gives_what_find_generate_and_score_give(run, tiny, monkeypatch):
-    monkeypatch.setattr(trials, "_CELLS_AT_ONCE", 7)
-    monkeypatch.setattr(trials, "_PROMPTS_AT_ONCE", 21)
+    monkeypatch.setattr(trials, "_CELLS_A_PROMPT", 7)
+    monkeypatch.setattr(trials, "MAX_SPECS", 20)
     axes = {"layers": [1, 3], "alphas": [2], "ks": [5, 20], "anchors": [1, 2], "seeds": [0, 1]}
     folder = run(ld.Grid(sentences=[10], **axes), recipe=ld.Recipe(neuron_sentences=10))
     rows, outputs = read_results(folder.path), generations(folder.path)
@@ -166,18 +166,21 @@ def test_a_listed_grid_sets_the_budget_of_the_other_methods(run):
     assert tried == {"paper": 4, "kojima": 4, "lape": 4}
 
 
-def test_the_engine_is_given_no_more_at_once_for_a_larger_grid(run, monkeypatch):
-    jobs, complete = [], trials.complete
+def test_the_engine_is_drained_only_when_its_tables_are_full(run, monkeypatch):
+    sizes, make = [], tournament.scheduler_for
 
-    def spy(model, requests, decoding, edit, batch_size):
-        jobs.append((len(requests), sum(array.nbytes for array in jax.tree.leaves(edit))))
-        return complete(
-            model, [each._replace(max_new_tokens=1) for each in requests], decoding, edit
-        )
+    def spy(runner, outline, decoding, stops, edit, *rest):
+        sizes.append(sum(array.nbytes for array in jax.tree.leaves(edit)))
+        return make(runner, outline, decoding, stops, edit, *rest)
 
-    monkeypatch.setattr(trials, "complete", spy)
-    run(ld.Grid(methods=["paper"], layers=[1, 2, 3], alphas=range(128)))
-    assert jobs == [(128 * 5, jobs[0][1])] * 3
+    monkeypatch.setattr(tournament, "scheduler_for", spy)
+    folder = run(ld.Grid(methods=["paper", "diffmean"], budget=4))
+    assert len(sizes) == 1 and folder.cells("validation") and folder.cells("test")
+    shutil.rmtree(folder.path)
+    monkeypatch.setattr(trials, "_CELLS_A_PROMPT", 4)
+    monkeypatch.setattr(trials, "MAX_SPECS", 9)
+    run(ld.Grid(methods=["paper"], layers=[1, 2, 3], alphas=range(8)))
+    assert sizes == sizes[:1] * 4
 
 
 def test_test_sentences_in_the_corpus_are_neither_measured_nor_tuned_on(run, tiny, monkeypatch):
