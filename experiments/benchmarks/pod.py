@@ -25,6 +25,7 @@ flags.DEFINE_list("slowdowns", "1,3", "How many times as long the last copy's st
 flags.DEFINE_enum("device", "v5e", ["v5e", "h100"], "A copy is two v5e chips, or one H100.")
 flags.DEFINE_integer("sentences", 300, "Test sentences a language; each gives 14 outputs.")
 flags.DEFINE_bool("select", False, "Tune each method first, in rounds.")
+flags.DEFINE_string("folder", None, "Keep the models and their measurements here, and reuse them.")
 flags.DEFINE_list("parts", "simulation,marginal", "Which to run.")
 
 
@@ -77,7 +78,8 @@ def compare_marginal_costs(folder: Path) -> None:
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
-        spawn("pod_hosts.prepare", folder := Path(scratch), scratch, corpus=FLAGS.corpus)
+        if not ((folder := Path(FLAGS.folder or scratch)) / "first").exists():
+            spawn("pod_hosts.prepare", folder, scratch, corpus=FLAGS.corpus)
         for pod in FLAGS.pods if "simulation" in FLAGS.parts else ():
             for slowdown in FLAGS.slowdowns:
                 simulate(folder, *map(int, pod.split("x")), float(slowdown))

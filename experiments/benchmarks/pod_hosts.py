@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ _PARAMETERS, _SLOT_BYTES = 6.74e9, 1 << 19
 _DEVICES = {"v5e": (0.8 * 2 * 819e9, 0.6 * 2 * 197e12, 20_000), "h100": (2.68e12, 593e12, 70_000)}
 _scripts: dict[int, list[int]] = {}  # each request's prompt and output
 _counts = collections.Counter()
+logging.getLogger("langdims_jax").setLevel(logging.ERROR)  # random models draw many warnings
 
 
 class _Later:

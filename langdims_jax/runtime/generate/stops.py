@@ -54,4 +54,5 @@ class StopStrings:
             return False
         # Twice, since a decoder may drop a leading space. U+FFFD marks part of a character.
         piece = self._tokenizer.decode([token, token], keep_special=True)
-        return "\ufffd" in piece or any(stop[-1] in piece for stop in self._stops)
+        lasts = [stop[-1] for stop in self._stops]
+        return any(x in piece or ("\ufffd" in piece and not x.isascii()) for x in lasts)
