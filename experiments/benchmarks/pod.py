@@ -15,6 +15,7 @@ import socket
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from absl import app, flags, logging
 from processes import spawn
 
@@ -70,7 +71,10 @@ def compare_marginal_costs(folder: Path) -> None:
     costs = []
     for processes in (1, 2):
         hosts = on_hosts("pod_hosts.really_sweep", folder, processes)
-        costs.append(sum(each["cpu"] for each in hosts) / hosts[0]["outputs"])
+        runs = np.sum([each["seconds_by_run"] for each in hosts], axis=0).reshape(-1, 2)
+        smaller, larger = runs.min(0)  # of runs that compiled nothing
+        costs.append((larger - smaller) / hosts[0]["outputs"])
+        print(f"CPU seconds of each smaller and larger sweep: {runs.round(1).tolist()}")
         print(f"{processes} processes: {1e3 * costs[-1]:.2f} ms for each further output")
     print(f"Two cost {costs[1] / costs[0]:.2f} times what one does.")
 

@@ -214,13 +214,13 @@ def simulate(
 
 
 def really_sweep(folder: Path, host: list, corpus: str, out: str) -> dict:
-    """The CPU time and the outputs that a larger sweep takes beyond a smaller one."""
+    """The CPU times of a smaller and a larger sweep by turns, and the latter's further outputs."""
     _join(host, 1)
     model, spent = ld.load_model(folder / "shallow", dtype="float32"), []
     grid = ld.Grid(["paper"], layers=[1], alphas=[0.5, 1, 1.5, 2], sentences=[5])
-    for sentences in (300, 100, 600):  # the first compiles
+    for number, sentences in enumerate([100, 600] * 4):
         start, task = time.process_time(), ld.Task(corpus, test_sentences=sentences)
-        with ld.shared_output(f"{out}/{sentences}") as path:
+        with ld.shared_output(f"{out}/{number}") as path:
             ld.sweep(model, corpus, task, _LANGS, path, grid, _RECIPE, ld.Decoding(8))
         spent.append(time.process_time() - start)
-    return {"cpu": spent[2] - spent[1], "outputs": (600 - 100) * len(_LANGS) * 4}
+    return {"seconds_by_run": spent, "outputs": (600 - 100) * len(_LANGS) * 4}
