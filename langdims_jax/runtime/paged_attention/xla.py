@@ -163,7 +163,8 @@ def _scores(queries: Tiled, fetch: Fetch, places: Places, size: int) -> Scores:
 
 def _mix(weights: Scores, fetch: Fetch, places: Places, size: int) -> Tiled:
     if size == 1 and (jax.default_backend() == "cpu" or weights.shape[2] == 1):
-        by_key, values = _kept_apart(jnp.moveaxis(weights, -1, 1))[..., None], fetch(places)
+        by_key = _kept_apart(jnp.moveaxis(weights, -1, 1))[..., None]
+        values = fetch(places).astype(weights.dtype)
         # A written-out sum vectorises; XLA's own reduction over a middle axis does not.
         terms = min(32 if jax.default_backend() == "cpu" else 16, places.shape[1])
         factors = (jnp.split(x, terms, axis=1) for x in (by_key, values[:, :, :, None]))

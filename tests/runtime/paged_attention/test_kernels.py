@@ -41,6 +41,15 @@ def test_plain_xla_matches_float64(backend, page, window, cap):
     assert not found[REAL:].any()
 
 
+@pytest.mark.parametrize("heads", [2, 6])
+def test_plain_xla_reads_an_accelerators_bfloat16_cache(heads, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    queries, stored, layout = kernels.example(heads, 2, 16, 16)
+    attend = functools.partial(xla.attend, step_sizes_for(stored.dtype))
+    found = np.asarray(jax.jit(attend)(queries, stored, layout))
+    assert relative_error(found[:REAL], in_float64(queries, stored, layout, None, None)) < 0.02
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "window", "cap"), [(2, 2, None, None), (3, 1, 40, 3.0)]
 )
