@@ -48,7 +48,7 @@ from .typology.study import study_typology as study_typology
 from .typology.svcca import Similarity as Similarity
 from .typology.svcca import linear_cka as linear_cka
 from .typology.svcca import svcca as svcca
-from .typology.vectors import embed_corpus as embed_corpus
+from .typology.vectors.folder import embed_corpus as embed_corpus
 from .typology.wals import read_wals as read_wals
 
 __version__: str

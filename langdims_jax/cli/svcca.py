@@ -24,7 +24,7 @@ def run(values: flags.FlagValues, *files: str) -> options.Result:
 
     from langdims_jax.hardware.compilation import enable_compilation_cache
     from langdims_jax.store.files import open_array
-    from langdims_jax.typology.vectors import aligned_rows
+    from langdims_jax.typology.vectors.folder import aligned_rows
 
     paths = list(map(options.as_path, files))
     arrays = list(map(open_array, paths))

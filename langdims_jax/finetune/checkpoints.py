@@ -103,19 +103,24 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - start
         if self._must_end:
-            self._is_warned = True
-            self.close()
+            self._store.wait()
+            self._is_warned = True  # also where only another host was
+            self._release_signal()
 
     def close(self) -> None:
-        """Waits for the last checkpoint, and then lets a SIGTERM that came take its course."""
         try:
             self._store.close()
         finally:
-            if (usual := self._usual_handler) is not None:
-                self._usual_handler = None
-                signal.signal(signal.SIGTERM, usual)
-                if self._is_warned:
-                    signal.raise_signal(signal.SIGTERM)
+            self._release_signal()
+
+    def _release_signal(self) -> None:
+        """Lets a SIGTERM that came take its course."""
+        usual, was_warned = self._usual_handler, self._is_warned
+        self._usual_handler, self._is_warned, self._must_end = None, False, False
+        if usual is not None:
+            signal.signal(signal.SIGTERM, usual)
+            if was_warned:
+                signal.raise_signal(signal.SIGTERM)
 
 
 def remove_checkpoints(folder: Path) -> None:

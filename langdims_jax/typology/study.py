@@ -25,8 +25,8 @@ from langdims_jax.typology.batched import Stack, as_matrix, pairs_of, singles
 from langdims_jax.typology.design import Design, Group, LeftOut, make_design, match_languages
 from langdims_jax.typology.folder import RECORD, StudyFolder, kept_study
 from langdims_jax.typology.svcca import TooFewSamples
-from langdims_jax.typology.texts import Text, read_texts
-from langdims_jax.typology.vectors import VectorFolder, stored_sentences
+from langdims_jax.typology.vectors.folder import VectorFolder, stored_sentences
+from langdims_jax.typology.vectors.texts import Text, read_texts
 from langdims_jax.typology.wals import Wals, read_wals
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import pytest
 import langdims_jax as ld
 from langdims_jax.data import downloads
 from langdims_jax.finetune.data.pairs import read_pairs
-from langdims_jax.typology.texts import read_texts
+from langdims_jax.typology.vectors.texts import read_texts
 
 
 def archive(files):

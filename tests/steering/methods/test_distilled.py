@@ -61,18 +61,18 @@ def test_fitting_lowers_the_held_out_loss_and_stays_sparse(tiny):
 
 
 def test_lessons_are_never_tuning_sentences_and_need_no_translations(tiny, monkeypatch):
-    seen, generate = {"held": []}, Search.generate
+    seen, row = {"held": []}, Search._row
 
     def spy(model, decoding, chat, encode, examples, judge):
         seen["lessons"] = {each.source for each in examples["fr"]}
         return teacher_outputs.teacher_outputs(model, decoding, chat, encode, examples, judge)
 
-    def tried(search, split, work):
-        seen["held"] += [each for _, examples in work for each in examples]
-        generate(search, split, work)
+    def tried(search, split, trial):
+        seen["held"].append(trial.example)
+        return row(search, split, trial)
 
     monkeypatch.setattr(measurements, "teacher_outputs", spy)
-    monkeypatch.setattr(Search, "generate", tried)
+    monkeypatch.setattr(Search, "_row", tried)
     control = ld.find_control(tiny, {"en": ENGLISH[:12]}, "fr")
     assert control.record["settings"]["method"] == control["fr"].tuning["method"] == "distilled"
     held = {each.source for each in seen["held"]}

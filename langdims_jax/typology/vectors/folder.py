@@ -32,8 +32,8 @@ from langdims_jax.store import buckets
 from langdims_jax.store.files import Fields, has_content, open_array, open_atomically
 from langdims_jax.store.identity import digest
 from langdims_jax.store.record import Record, exclusive, peek, record_path
-from langdims_jax.typology.texts import Text, read_texts
-from langdims_jax.typology.vector_file import VectorFile
+from langdims_jax.typology.vectors.file import VectorFile
+from langdims_jax.typology.vectors.texts import Text, read_texts
 
 _WRITERS, _PARTS = 4, "vectors.parts"
 _log = logging.getLogger(__name__)

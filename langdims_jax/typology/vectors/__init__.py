@@ -1,0 +1,1 @@
+"""Sentence vectors on disk: which sentences get them, and their files."""
