@@ -69,7 +69,7 @@ def limit_cache(monkeypatch):
 
     def limit(model, slots):
         runner, preempted, preempt = model.runner, [], Scheduler._preempt
-        room = slots * len(runner._windows) * runner.slot_bytes
+        room = slots * sum(runner.slot_bytes)
         monkeypatch.setattr(runner, "_room", lambda: room)
         monkeypatch.setattr(Scheduler, "_preempt", lambda *x: preempted.append(preempt(*x)))
         return preempted

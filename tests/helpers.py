@@ -53,6 +53,9 @@ def randomise_vectors(model):
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter += 0.2 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer += 0.2 * torch.randn_like(buffer)
     return model
 
 

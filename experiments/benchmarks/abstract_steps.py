@@ -14,8 +14,8 @@ import numpy as np
 import workload
 from jax.sharding import Mesh
 
-from langdims_jax.models.decoder.config import parse_config
 from langdims_jax.models.decoder.network import Decoder
+from langdims_jax.models.decoder.parsing import parse_config
 from langdims_jax.runtime.decoding import PAPER_DECODING
 from langdims_jax.runtime.kv_cache import KVCache
 from langdims_jax.runtime.model_runner import Choosing, ModelRunner
@@ -55,8 +55,8 @@ class AbstractRunner(ModelRunner):
     def _room(self) -> float:
         return math.inf
 
-    def _allocate(self, slots: int) -> Any:
-        return jax.ShapeDtypeStruct((slots, *self._slot_shape), BFLOAT16, sharding=self._by_head)
+    def _allocate(self, *shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, BFLOAT16, sharding=self._by_head)
 
     def calls(self, cache: KVCache, tokens: int, prompt: int = 0) -> list[jax.stages.Traced]:
         """Those of a steered step, with the paper's decoding."""

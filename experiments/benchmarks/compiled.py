@@ -61,15 +61,15 @@ def kernels_of(program: str) -> Iterator[Kernel]:
 
 def step(name: str, mesh: Mesh, rows: int, keys: int) -> dict:
     runner = AbstractRunner(name, mesh)
-    cache, config = runner.borrow_cache([keys] * rows), runner.config
+    cache = runner.borrow_cache([keys] * rows)
     programs = [call.lower().compile() for call in runner.calls(cache, rows)]
     layer, readers = shard_bytes(cache.layers[0]), set()
-    moved = live = rows * keys * config.layers * runner.slot_bytes // mesh.size
+    moved = live = rows * keys * sum(runner.slot_bytes) // mesh.size
     for kind, inputs, outputs in (x for each in programs for x in kernels_of(each.as_text())):
         if layer in inputs + outputs:
             readers.add(kind)
             inputs, outputs = ([n for n in each if n != layer] for each in (inputs, outputs))
-            moved += (kind == "scatter") * rows * runner.slot_bytes // mesh.size
+            moved += (kind == "scatter") * rows * runner.slot_bytes[0] // mesh.size
         if kind == "gather":
             inputs = [min(n, 2 * sum(outputs)) for n in inputs]
         moved += sum(inputs + outputs)

@@ -62,12 +62,12 @@ class WaitingRunner(CachingRunner):
 
     def __init__(self, model: ld.LanguageModel, device: str, slowdown: float) -> None:
         dtype = jnp.dtype("bfloat16")
-        super().__init__([None], 1, 1, model.mesh, dtype, step_sizes_for(dtype, "tpu"))
+        super().__init__([None], [(1, 1)], model.mesh, dtype, step_sizes_for(dtype, "tpu"))
         self.config, self._device, self._slowdown = model.config, _DEVICES[device], slowdown
         self.busy = self.ready = 0.0
 
     def _room(self) -> float:
-        return self._device[2] * self.slot_bytes
+        return self._device[2] * self.slot_bytes[0]
 
     def _allocate(self, slots: int) -> None:
         """There are no keys."""

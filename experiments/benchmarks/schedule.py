@@ -44,13 +44,15 @@ class CountingRunner(CachingRunner):
 
     def __init__(self, lasts: np.ndarray, slots: int) -> None:
         dtype = jnp.dtype("bfloat16")
-        super().__init__([None], 1, 1, local_mesh(1), dtype, step_sizes_for(dtype, FLAGS.kernel))
+        super().__init__(
+            [None], [(1, 1)], local_mesh(1), dtype, step_sizes_for(dtype, FLAGS.kernel)
+        )
         self._slots, self._lasts = slots, lasts
         self.counts, self.shapes = collections.Counter(), set()
         self._reached = np.zeros(len(lasts), int)  # how far each request has ever been computed
 
     def _room(self) -> float:
-        return self._slots * self.slot_bytes
+        return self._slots * self.slot_bytes[0]
 
     def compile_ahead(self, *_: Any) -> None:
         """There are no programs."""

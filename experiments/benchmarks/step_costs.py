@@ -78,7 +78,7 @@ def decoding(folder: Path, dtype: str, cases: list[tuple[int, int]]) -> dict:
             )
 
         seconds = statistics.median(timed(decode, 4)[1][1:]) / _STEPS
-        cached = rows * keys * config.layers * runner.slot_bytes
+        cached = rows * keys * sum(runner.slot_bytes)
         return rows, keys, seconds, runner.weight_bytes - lookup + cached
 
     return {"steps": [measure(*case) for case in cases]}

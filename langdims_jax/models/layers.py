@@ -1,16 +1,13 @@
 """Layers that models share. Activations are float32; only matrix products use the weights' type."""
 
 import itertools
-import math
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from langdims_jax.models.decoder.config import Rope
 from langdims_jax.models.loading.weights import Weight
 
 
@@ -18,11 +15,14 @@ def parameter(shapes: Mapping[str, tuple[int, ...]], sharded_axis: int | None = 
     return nnx.Param(Weight(shapes, sharded_axis))
 
 
+def precision_for(weights: Array) -> jax.lax.Precision | None:
+    """Accelerators round float32 operands unless told not to."""
+    return jax.lax.Precision.HIGHEST if weights.dtype == jnp.float32 else None
+
+
 def contract(equation: str, left: Array, right: Array) -> Array:
     """An einsum in the type of `right`, accumulated in float32."""
-    # Accelerators round float32 operands unless told not to.
-    precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
-    left = left.astype(right.dtype)
+    left, precision = left.astype(right.dtype), precision_for(right)
     return jnp.einsum(
         equation, left, right, precision=precision, preferred_element_type=jnp.float32
     )
@@ -128,35 +128,13 @@ class Norm(nnx.Module):
         if self.centred:
             x -= x.mean(-1, keepdims=True)
         scale = self.scale[...].astype(jnp.float32) + self.offset
-        x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * scale
+        x = unit_rms(x, self.eps) * scale
         return x if self.bias is None else x + self.bias[...]
+
+
+def unit_rms(x: Float[Array, "... size"], eps: float) -> Float[Array, "... size"]:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
 
 
 def soft_cap(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
     return cap * jnp.tanh(x / cap) if cap else x
-
-
-Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
-
-
-def rotation(positions: Int[Array, " tokens"], rope: Rope, head_dim: int) -> Rotation:
-    """The cosine and sine of each position's rotary angles."""
-    frequencies = rope.theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    if rope.kind == "linear":
-        frequencies /= rope.factor
-    elif rope.kind == "llama3":
-        # Slow rotations are stretched by `factor`, fast ones kept, and those between blended.
-        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-        frequencies *= kept + (1 - kept) / rope.factor
-    angles = positions[:, None, None] * frequencies.astype(np.float32)
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def rotate(
-    x: Float[Array, "tokens heads head_dim"], by: Rotation, interleaved: bool
-) -> Float[Array, "tokens heads head_dim"]:
-    """Interleaved pairs come out as two halves, which a query-key product cannot tell."""
-    cos, sin = by
-    real, imaginary = (x[..., ::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([real * cos - imaginary * sin, imaginary * cos + real * sin], axis=-1)

@@ -35,6 +35,17 @@ class Site(enum.IntEnum):
             return config.head_dim * (config.heads if self == Site.QUERY else config.kv_heads)
         return config.width
 
+    def is_in(self, config: DecoderConfig) -> bool:
+        """Whether every block has this site, in one size."""
+        blocks = [config.of_block(n) for n in range(len(config.variants) or 1)]
+        if self == Site.PRE_MLP:
+            return not config.parallel_block
+        if self in (Site.GATE, Site.UP, Site.ACTIVATION) and config.routing:
+            return False
+        if self in (Site.KEY, Site.VALUE) and config.keyless_layers:
+            return False
+        return {self.size(block) for block in blocks} == {self.size(config)}
+
 
 STREAM_SITES = (Site.RESIDUAL, Site.PRE_MLP)
 LINEAR_SITES = tuple(site for site in Site if Site.QUERY <= site <= Site.DOWN)

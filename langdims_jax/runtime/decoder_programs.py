@@ -1,16 +1,16 @@
 """The pure functions that a decoder's step is made of, which `ModelRunner` compiles."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from langdims_jax.models.attention import KeyValues
-from langdims_jax.models.decoder.network import Block, DecoderEnds, reach_of, rotations
-from langdims_jax.models.layers import Rotation
+from langdims_jax.models.decoder.network import Block, DecoderEnds, TokenInputs
 from langdims_jax.models.sites import Hidden, Intervention, Site, Units
 from langdims_jax.runtime.paged_attention.kernels import Kernel
 from langdims_jax.runtime.paged_attention.layout import Stored, store, with_heads
@@ -27,42 +27,54 @@ def embed(
     step: Step,
     edit: Intervention | None,
     latest: Latest | None,
-) -> tuple[Hidden, list[Rotation], Int[Array, " slots"]]:
+) -> tuple[Hidden, TokenInputs, Int[Array, " slots"]]:
     parts = step.parts
     tokens = (
         parts.tokens
         if latest is None
         else jnp.where(parts.tokens < 0, latest[~parts.tokens], parts.tokens)
     )
-    hidden = ends.embed(tokens)
+    hidden, inputs, _ = ends.embed(tokens, parts.positions)
     if edit is not None:
         hidden = edit(Site.RESIDUAL, jnp.int32(0), hidden, parts.edit_ids)
-    return hidden, rotations(ends.config, parts.positions), stored.at[parts.slots[0]].set(tokens)
+    return hidden, inputs, stored.at[parts.slots[0]].set(tokens)
 
 
-def stage_program(structure: Any, kernel: Kernel) -> Callable:
-    """`structure` is one block's. The inner program is traced once for all layers."""
+class LayerPlan(NamedTuple):
+    """What a layer's program depends on, beside the shapes of its arrays."""
 
-    @functools.partial(jax.jit, static_argnums=(7, 8))
-    def layer(arrays: list[Array], *arguments: Any) -> Any:
+    kind: int  # of block
+    cache: int  # among its stage's
+    window: int | None
+
+
+def stage_program(kinds: Sequence[tuple[Any, Kernel]]) -> Callable:
+    """A kind is a block's structure and kernel. The inner program is traced once for each."""
+
+    @functools.partial(jax.jit, static_argnums=(0, 8, 9))
+    def layer(kind: int, arrays: list[Array], *arguments: Any) -> Any:
+        structure, kernel = kinds[kind]
         return _layer(kernel, jax.tree.unflatten(structure, arrays), *arguments)
 
     def stage(
         arrays: list[Array],
         caches: list[Stored],
         hidden: Hidden,
-        angles: list[Rotation],
+        inputs: TokenInputs,
         step: Step,
         edit: Intervention | None,
         layers_below: Int[Array, ""],
-        windows: tuple[int | None, ...],
+        plans: tuple[LayerPlan, ...],
         sites: tuple[Site, ...],
     ) -> tuple[Hidden, list[Stored], States]:
-        states, count = States(), structure.num_leaves
-        for n, window in enumerate(windows):
-            own, number = arrays[n * count : (n + 1) * count], layers_below + 1 + n
-            hidden, caches[n], seen = layer(
-                own, caches[n], hidden, angles, step, edit, number, window, sites
+        states, weights = States(), iter(arrays)
+        for n, (kind, cache, window) in enumerate(plans):
+            own, number = (
+                [*itertools.islice(weights, kinds[kind][0].num_leaves)],
+                layers_below + 1 + n,
+            )
+            hidden, caches[cache], seen = layer(
+                kind, own, caches[cache], hidden, inputs, step, edit, number, window, sites
             )
             states |= {(site, n): x for site, x in seen.items()}
         return hidden, caches, states
@@ -75,7 +87,7 @@ def _layer(
     block: Block,
     stored: Stored,
     hidden: Hidden,
-    angles: list[Rotation],
+    inputs: TokenInputs,
     step: Step,
     edit: Intervention | None,
     number: Int[Array, ""],
@@ -91,16 +103,18 @@ def _layer(
             seen[site] = x
         return x
 
-    def attend(queries: Array, new: KeyValues) -> Units:
+    def attend(queries: Array, new: KeyValues | None) -> Units:
         nonlocal stored
         shards, cached = block.attention.qkv.shards, stored.shape[1] // 2
-        padded = KeyValues(*(with_heads(x, cached, shards) for x in new))
-        stored, group = store(stored, parts.slots[pool], padded), config.heads // new.keys.shape[1]
+        if new:
+            padded = KeyValues(*(with_heads(x, cached, shards) for x in new))
+            stored = store(stored, parts.slots[pool], padded)
+        group = config.heads // config.stored_heads(shards)
         scaled = with_heads(queries / config.head_dim**0.5, group * cached, shards)
         attended = kernel.attend(scaled, stored, step.layout(pool), window, config.attention_cap)
         return with_heads(attended, config.heads, shards).reshape(len(queries), -1)
 
-    hidden = block(hidden, attend, reach_of(config, number, angles).rotation, tap)
+    hidden = block(hidden, attend, inputs.at(config, number), tap)
     return hidden, stored, seen
 
 

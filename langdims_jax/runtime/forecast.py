@@ -39,7 +39,8 @@ def of_decoding(
     config, shape = model.config, model.shape_for(mesh, machine.devices, machine.device_bytes)
     plan, weights = step_sizes_for(model.dtype, machine.backend), _weights(model, shape)
     if isinstance(config, DecoderConfig):
-        units = config.layers * cached_heads(config, shape.model, machine.backend) * config.head_dim
+        keyed = map(config.of_block, range(config.layers - config.keyless_layers))
+        units = sum(cached_heads(x, shape.model, machine.backend) * x.head_dim for x in keyed)
     else:
         assert isinstance(config, T5Config)
         units = config.decoder_layers * config.heads * config.head_dim

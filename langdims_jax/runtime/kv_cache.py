@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -50,14 +51,15 @@ class CachingRunner:
     def __init__(
         self,
         windows: Sequence[int | None],
-        heads: int,
-        head_dim: int,
+        heads: Sequence[tuple[int, int]],
         mesh: Mesh,
         dtype: jnp.dtype,
         sizes: StepSizes,
     ) -> None:
-        self.sizes, self.slot_bytes = sizes, 2 * heads * head_dim * dtype.itemsize  # of one layer
-        self._windows, self._slot_shape = windows, (2 * heads, head_dim)
+        """For each layer that keeps keys: its window, and the number and size of its heads."""
+        self.sizes, self._windows = sizes, windows
+        self._slot_shapes = [(2 * count, size) for count, size in heads]
+        self.slot_bytes = [math.prod(shape) * dtype.itemsize for shape in self._slot_shapes]
         self._mesh, self._dtype, self._everywhere = mesh, storage_type(dtype), replicated(mesh)
         self._by_head = NamedSharding(mesh, BY_HEAD)
         self._spare: KVCache | None = None
@@ -100,12 +102,19 @@ class CachingRunner:
         ):
             return dataclasses.replace(cache, width=width)
         del cache
-        costs = np.array([windows.count(pool.window) * page * self.slot_bytes for pool in wanted])
+        costs = (
+            page
+            * np.array([[x == pool.window for x in windows] for pool in wanted])
+            @ self.slot_bytes
+        )
         pages = _fit(
             np.array([pool.pages for pool in wanted]), np.array(needed), costs, self._room(), page
         )
         pools = [pool._replace(pages=count) for pool, count in zip(wanted, pages, strict=True)]
-        layers = [self._allocate(pools[-bool(window)].pages * page) for window in windows]
+        layers = [
+            self._allocate(pools[-bool(window)].pages * page, *shape)
+            for window, shape in zip(windows, self._slot_shapes, strict=True)
+        ]
         return KVCache(pools, windows, self.put(np.zeros(pages[0] * page, np.int32)), layers, width)
 
     def return_cache(self, cache: KVCache) -> None:
@@ -115,8 +124,7 @@ class CachingRunner:
     def _room(self, promised: int = 0) -> float:
         return cache_share(jax.default_backend()) * (free_bytes(self._mesh) - promised)
 
-    def _allocate(self, slots: int) -> Stored:
-        heads, head_dim = self._slot_shape
+    def _allocate(self, slots: int, heads: int, head_dim: int) -> Stored:
         shard = jax.ShapeDtypeStruct((slots, heads // self._mesh.size, head_dim), self._dtype)
         return jax.jit(_fresh, static_argnums=(0, 1), out_shardings=self._by_head)(
             shard, self._mesh

@@ -17,8 +17,10 @@ from langdims_jax.hardware import devices as hardware
 from langdims_jax.hardware import hosts
 from langdims_jax.hardware.compilation import enable_compilation_cache
 from langdims_jax.hardware.mesh_shape import MeshShape, fitting_shape, parse_mesh
-from langdims_jax.models.decoder.config import DecoderConfig, decoder_tensor_name, parse_config
+from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.decoder.network import HEAD, Decoder
+from langdims_jax.models.decoder.parsing import parse_config
+from langdims_jax.models.decoder.tensor_names import decoder_tensors
 from langdims_jax.models.encoder.config import EncoderConfig
 from langdims_jax.models.loading.checkpoint import Checkpoint
 from langdims_jax.models.loading.tokenizer import Tokenizer
@@ -147,6 +149,7 @@ class LanguageModel(Model):
             "key units": config.kv_heads * config.head_dim,
             "dimensions": config.width,
             "MLP units": config.mlp_width,
+            **({"experts": config.routing.experts} if config.routing else {}),
         }
         return Decoder(config, has_head=not config.tied_embeddings), sizes
 
@@ -158,10 +161,8 @@ class LanguageModel(Model):
     def runner(self) -> ModelRunner:
         self._require_room()
         enable_compilation_cache()
-        tensors, where = (
-            self.checkpoint.tensors.renamed(decoder_tensor_name),
-            (self.dtype, self.mesh),
-        )
+        tensors = decoder_tensors(self.checkpoint.tensors, self.config)
+        where = self.dtype, self.mesh
         blueprint = Decoder(self.config, HEAD in tensors.shapes, self.mesh.size)
         outline = jax.tree.map(lambda weight: weight.abstract(*where), blueprint)
         return ModelRunner(outline, lambda: fill(blueprint, tensors, *where), self.mesh, self.dtype)

@@ -19,11 +19,10 @@ from jaxtyping import Array, Float, Int
 
 from langdims_jax.hardware.compilation import compile_module, into_stages
 from langdims_jax.hardware.step_sizes import round_up, step_sizes_for
-from langdims_jax.models.decoder.network import Decoder, DecoderEnds
-from langdims_jax.models.layers import Rotation
+from langdims_jax.models.decoder.network import Decoder, DecoderEnds, TokenInputs
 from langdims_jax.models.sites import Hidden, Intervention, Site
 from langdims_jax.runtime import decoder_programs as programs
-from langdims_jax.runtime.decoder_programs import Latest, States
+from langdims_jax.runtime.decoder_programs import Latest, LayerPlan, States
 from langdims_jax.runtime.kv_cache import CachingRunner, KVCache
 from langdims_jax.runtime.paged_attention.kernels import cached_heads, choose_kernel
 from langdims_jax.runtime.sampling import Sampler
@@ -61,18 +60,22 @@ class ModelRunner(CachingRunner):
     ) -> None:
         self.config = config = outline.config
         layers, sizes = range(config.layers), step_sizes_for(dtype)
-        windows = [
-            config.window if not config.windowed or config.windowed[n] else None for n in layers
-        ]
-        heads = cached_heads(config, mesh.size, jax.default_backend())
-        super().__init__(windows, heads, config.head_dim, mesh, dtype, sizes)
+        blocks, backend = list(map(config.of_block, layers)), jax.default_backend()
+        keyed = layers[: config.layers - config.keyless_layers]
+        windows = [config.window if config.is_windowed(n) else None for n in keyed]
+        heads = [(cached_heads(blocks[n], mesh.size, backend), blocks[n].head_dim) for n in keyed]
+        super().__init__(windows, heads, mesh, dtype, sizes)
         self._outline, self._load = outline, load
         self.weight_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(outline))
         self.outruns_host = self.weight_bytes / mesh.size < _READ_IN_A_MILLISECOND
-        self.kernel = choose_kernel(config, mesh, dtype, sizes)
-        self.is_tiled = self.kernel.name == "xla"
+        kinds = list(dict.fromkeys(blocks))
+        kernels = [choose_kernel(kind, mesh, dtype, sizes) for kind in kinds]
+        structures = [jax.tree.structure(outline.blocks[blocks.index(kind)]) for kind in kinds]
+        self.is_tiled = any(kernel.name == "xla" for kernel in kernels)
         stages = into_stages(list(layers), sizes, even=False)
         self.span, self.stages = len(stages[0]), len(stages)
+        # By stage: each layer's kind, and the layer of the cache that it reads.
+        self._reads = [[(kinds.index(blocks[n]), config.keys_block(n)) for n in x] for x in stages]
         self._compiled_ahead: set[Any] = set()
 
         same, by_head, options = self._everywhere, self._by_head, sizes.compiler_options
@@ -81,7 +84,7 @@ class ModelRunner(CachingRunner):
         self._sample = jit(programs.sample, outline.ends, same, donate_argnums=1, static_argnums=6)
         self._logits = jit(DecoderEnds.logits, outline.ends, same)
         self._stage = jax.jit(
-            programs.stage_program(jax.tree.structure(outline.blocks[0]), self.kernel),
+            programs.stage_program(list(zip(structures, kernels, strict=True))),
             out_shardings=(same, by_head, same),
             donate_argnums=1,
             static_argnums=(7, 8),
@@ -120,10 +123,10 @@ class ModelRunner(CachingRunner):
 
     def embed(
         self, cache: KVCache, step: Step, edit: Intervention | None, latest: Latest | None = None
-    ) -> tuple[Hidden, list[Rotation]]:
+    ) -> tuple[Hidden, TokenInputs]:
         ends = self._weights.ends
-        hidden, angles, cache.tokens = self._embed(ends, cache.tokens, step, edit, latest)
-        return hidden, angles
+        hidden, inputs, cache.tokens = self._embed(ends, cache.tokens, step, edit, latest)
+        return hidden, inputs
 
     def run_stage(
         self,
@@ -132,23 +135,28 @@ class ModelRunner(CachingRunner):
         step: Step,
         edit: Intervention | None,
         hidden: Hidden,
-        angles: list[Rotation],
+        inputs: TokenInputs,
         sites: tuple[Site, ...] = (),
     ) -> tuple[Hidden, States]:
         """Runs `span` layers, and also returns their states at `sites`."""
         weights, below = self._weights.stages[index], self._layers_below[index]
-        layers = self._layers_of(index)
-        hidden, cache.layers[layers], seen = self._stage(
+        used = sorted({layer for _, layer in self._reads[index]})
+        plans = tuple(
+            LayerPlan(kind, used.index(n), cache.windows[n]) for kind, n in self._reads[index]
+        )
+        hidden, stored, seen = self._stage(
             weights,
-            cache.layers[layers],
+            [cache.layers[n] for n in used],
             hidden,
-            angles,
+            inputs,
             step,
             edit,
             below,
-            tuple(cache.windows[layers]),
+            plans,
             sites,
         )
+        for layer, each in zip(used, stored, strict=True):
+            cache.layers[layer] = each
         return hidden, {(site, index * self.span + 1 + n): x for (site, n), x in seen.items()}
 
     def forward(
@@ -160,7 +168,7 @@ class ModelRunner(CachingRunner):
         graft: Graft | None = None,
     ) -> list[Hidden]:
         """Runs a step to the last layer. Returns each stage's input, and the last one's output."""
-        hidden, angles = self.embed(cache, step, edit, latest)
+        hidden, inputs = self.embed(cache, step, edit, latest)
         first = graft.stage if graft else 0
         if graft:
             for layers in map(self._layers_of, range(first)):
@@ -169,7 +177,7 @@ class ModelRunner(CachingRunner):
             hidden = self._resume(graft.hidden, graft.origins, below, step, edit)
         passed = [hidden]
         for index in range(first, self.stages):
-            passed.append(self.run_stage(index, cache, step, edit, passed[-1], angles)[0])
+            passed.append(self.run_stage(index, cache, step, edit, passed[-1], inputs)[0])
         return passed
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:

@@ -18,8 +18,11 @@ _PATIENCE, _PATIENCE_IF_CACHED = 60, 5  # seconds
 def open_snapshot(name: str, revision: str | None) -> tuple[Path, list[str] | None]:
     """A folder with all but the weights, and the repository's files if the Hub has listed them."""
     with _explained(name):
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        cached = Path(config).parent if isinstance(config, str) else None
+        configs = (
+            huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+            for file in ("config.json", "adapter_config.json")
+        )
+        cached = next((Path(each).parent for each in configs if isinstance(each, str)), None)
         try:
             patience = _PATIENCE_IF_CACHED if cached else _PATIENCE
             info = huggingface_hub.model_info(name, revision=revision, timeout=patience)

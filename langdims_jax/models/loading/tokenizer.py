@@ -31,7 +31,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, is_decoder: bool = False) -> None:
-        self._folder = folder = checkpoint.folder
+        self._folder = folder = checkpoint.tokenizer_folder
         key = [checkpoint.tokenizer_hash, checkpoint.read_json("config.json"), is_decoder]
         described = remembered(
             "tokenizers",

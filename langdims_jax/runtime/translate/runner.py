@@ -44,7 +44,9 @@ class T5Runner(CachingRunner):
             dataclasses.replace(sizes, page=1, decode=decode),
             [None] * config.decoder_layers,
         )
-        super().__init__(windows, config.heads, config.head_dim, mesh, dtype, sizes)
+        super().__init__(
+            windows, [(config.heads, config.head_dim)] * len(windows), mesh, dtype, sizes
+        )
         same, by_head = self._everywhere, self._by_head
         # A decode step that scanned over stacked weights would spend its time copying them.
         blocks = [

@@ -16,8 +16,8 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from langdims_jax.hardware.compilation import compile_module
-from langdims_jax.models.decoder.network import Block, DecoderEnds
-from langdims_jax.models.sites import UNEDITED, Hidden, Site, Units
+from langdims_jax.models.decoder.network import Block, DecoderEnds, DenseState
+from langdims_jax.models.sites import UNEDITED, Site, Units
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.packed_batch import PackedBatch, pack_sharing_prefix
 from langdims_jax.steering.edits import Edit, Table
@@ -38,7 +38,7 @@ class _Exercise(NamedTuple):
     """A batch of outputs as the student reads them."""
 
     batch: PackedBatch
-    hidden: Hidden  # at the lowest layer that is edited
+    state: DenseState  # at the lowest layer that is edited
     scored: Int[np.ndarray, " scored"]  # the cells that predict an answer's tokens
     counts: Bool[np.ndarray, " scored"]  # false for padding
     taught: Float[np.ndarray, "scored width"]
@@ -51,7 +51,6 @@ class Distiller:
         self._config, decoder = model.config, model.decoder
         self._layers = sorted({max(1, round(depth * model.config.layers)) for depth in _DEPTHS})
         student = decoder.ends, list(decoder.blocks)[self._layers[0] :]
-        self._blocks = [jax.tree.leaves(block) for block in decoder.blocks]
         options = {"compiler_options": model.runner.sizes.compiler_options}
 
         def bound(function: Callable, module: object) -> Callable:
@@ -61,7 +60,15 @@ class Distiller:
         loss = functools.update_wrapper(functools.partial(_loss, self._layers), _loss)
         self._loss, self._gradient = bound(loss, student), bound(jax.grad(loss, 1), student)
         self._embed = bound(DecoderEnds.embed, decoder.ends)
-        self._block = compile_module(_read_block, decoder.blocks[0], model.everywhere, **options)
+        kinds = {block.attention.config: block for block in decoder.blocks}
+        programs = {
+            kind: compile_module(_read_block, block, model.everywhere, **options)
+            for kind, block in kinds.items()
+        }
+        self._blocks = [
+            functools.partial(programs[block.attention.config], jax.tree.leaves(block))
+            for block in decoder.blocks
+        ]
 
     def fit(self, outputs: Sequence[TeacherOutput], k: int, seed: int) -> dict[str, np.ndarray]:
         """Returns "shifts" of shape (layers + 1, width), and the held-out "losses" by epoch."""
@@ -103,11 +110,11 @@ class Distiller:
         whole[self._layers] = applied(best)
         return {"shifts": whole, "losses": np.array(losses)}
 
-    def _read(self, batch: PackedBatch, depth: int) -> list[Hidden]:
-        """The unedited residual stream, from layer 0 to `depth`."""
-        states = [self._embed(batch.tokens)]
-        for layer, weights in enumerate(self._blocks[:depth], 1):
-            states.append(self._block(weights, np.int32(layer), states[-1], batch, None))
+    def _read(self, batch: PackedBatch, depth: int) -> list[DenseState]:
+        """Unedited, from layer 0 to `depth`."""
+        states = [self._embed(batch.tokens, batch.positions)]
+        for layer, block in enumerate(self._blocks[:depth], 1):
+            states.append(block(np.int32(layer), states[-1], batch, None))
         return states
 
     def _teach(self, outputs: Sequence[TeacherOutput]) -> tuple[list[Taught], Shifts, Shifts]:
@@ -117,7 +124,8 @@ class Distiller:
         taught: dict[int, Taught] = {}
         sums = np.zeros((2, 3, len(self._layers), self._config.width))  # of 1, x and x²
         for batch in pack_sharing_prefix(sequences, list(map(len, sequences)), int(starts.min())):
-            states, past = self._read(batch, self._config.layers), _past(batch, starts)
+            states = [each.hidden for each in self._read(batch, self._config.layers)]
+            past = _past(batch, starts)
             for index in np.unique(batch.owners[batch.owners >= 0]):
                 taught[index] = np.asarray(states[-1])[(batch.owners == index) & (past >= 0)]
             edited = np.stack([states[layer] for layer in self._layers], axis=1)
@@ -143,18 +151,18 @@ class Distiller:
             cells = np.flatnonzero((batch.owners >= 0) & (past >= 0))
             scored, counts = np.resize(cells, size), np.arange(size) < len(cells)
             wanted = np.stack([taught[batch.owners[cell]][past[cell]] for cell in scored])
-            hidden = self._read(batch, self._layers[0])[-1]
-            exercises.append(_Exercise(batch, hidden, scored, counts, wanted))
+            state = self._read(batch, self._layers[0])[-1]
+            exercises.append(_Exercise(batch, state, scored, counts, wanted))
         return exercises
 
 
 def _read_block(
-    block: Block, layer: Int[Array, ""], hidden: Hidden, batch: PackedBatch, edit: Edit | None
-) -> Hidden:
+    block: Block, layer: Int[Array, ""], state: DenseState, batch: PackedBatch, edit: Edit | None
+) -> DenseState:
     def tap(site: Site, x: Units) -> Units:
         return x if edit is None else edit(site, layer, x, _edit_ids(batch))
 
-    return block.without_cache(layer, hidden, batch.positions[None], batch.visible[None], tap)
+    return block.without_cache(layer, state, batch.positions[None], batch.visible[None], tap)
 
 
 def _edit_ids(batch: PackedBatch) -> Int[Array, " tokens"]:
@@ -178,10 +186,11 @@ def _loss(
     values = jnp.pad(shifts, ((1, 0), (0, 0)))
     table = Table(jnp.asarray(rows), jnp.ones(values.shape, bool), values)
     edit = Edit(jnp.ones(2), jnp.ones(2, bool), jnp.zeros(2, bool), {Site.RESIDUAL: table})
-    hidden = edit(Site.RESIDUAL, jnp.int32(layers[0]), exercise.hidden, _edit_ids(batch))
+    hidden = edit(Site.RESIDUAL, jnp.int32(layers[0]), exercise.state.hidden, _edit_ids(batch))
+    state = exercise.state._replace(hidden=hidden)
     for layer, block in enumerate(blocks, layers[0] + 1):
         own = edit if layer in layers else None
-        hidden = _read_block(block, jnp.int32(layer), hidden, batch, own)
-    predicted = jax.nn.log_softmax(ends.logits(hidden[exercise.scored]))
+        state = _read_block(block, jnp.int32(layer), state, batch, own)
+    predicted = jax.nn.log_softmax(ends.logits(state.hidden[exercise.scored]))
     wanted = jax.nn.log_softmax(ends.logits(jnp.asarray(exercise.taught)))
     return jnp.sum(optax.losses.kl_divergence_with_log_targets(predicted, wanted) * exercise.counts)
