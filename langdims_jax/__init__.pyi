@@ -25,6 +25,8 @@ from .runtime.states.reading import hidden_states as hidden_states
 from .runtime.states.reading import logits as logits
 from .runtime.translate.model import TranslationModel as TranslationModel
 from .runtime.translate.model import load_translator as load_translator
+from .steering.capture import capture as capture
+from .steering.capture import stream_states as stream_states
 from .steering.control import Control as Control
 from .steering.control import load_control as load_control
 from .steering.edits import Steering as Steering
@@ -32,8 +34,16 @@ from .steering.edits import overwrite as overwrite
 from .steering.export import export_control as export_control
 from .steering.generation import generate as generate
 from .steering.generation import stream as stream
+from .steering.generation import stream_text as stream_text
+from .steering.interventions.kinds import Add as Add
+from .steering.interventions.kinds import Apply as Apply
+from .steering.interventions.kinds import Overwrite as Overwrite
+from .steering.interventions.kinds import Project as Project
+from .steering.interventions.vectors import load_vector as load_vector
 from .steering.lens import Lens as Lens
 from .steering.lens import logit_lens as logit_lens
+from .steering.log_probs import log_probs as log_probs
+from .steering.methods._registered import register_method as register_method
 from .steering.recipe import Recipe as Recipe
 from .steering.search.find import find_control as find_control
 from .steering.search.grid import Grid as Grid

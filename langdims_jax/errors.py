@@ -1,6 +1,8 @@
 """The one error that a user can cause."""
 
-NOT_FINITE_STATES = "The model's states hold NaN or infinity; its weights may be damaged."
+NOT_FINITE_STATES = (
+    "The model's states hold NaN or infinity; its weights may be damaged, or an edit is at fault."
+)
 
 
 class InputError(ValueError):

@@ -12,6 +12,7 @@ from langdims_jax.cli.main import run
 from langdims_jax.hardware import step_sizes
 from langdims_jax.runtime import kv_cache, replicas
 from langdims_jax.runtime.scheduler import Scheduler
+from langdims_jax.steering import methods
 from tests import few_shapes
 from tests.helpers import Oracle, make_checkpoint
 from tests.scale.jobs import jobs  # noqa: F401
@@ -37,6 +38,13 @@ def private_cache(tmp_path_factory):
 def one_copy(monkeypatch):
     """Every copy of a model compiles anew, so only the tests of scale share prompts out."""
     monkeypatch.setattr(replicas, "_FEWEST_ROWS", 10**6)
+
+
+@pytest.fixture(autouse=True)
+def no_method_stays_registered():
+    yield
+    methods.REGISTERED.clear()
+    methods.get_method.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -160,3 +160,34 @@ def script_outputs(monkeypatch, script):
         return row(search, split, trial._replace(output=Output(script(trial)), rambles=False))
 
     monkeypatch.setattr(Search, "_row", scripted)
+
+
+MODULES = {
+    "query": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "attention_out": "self_attn.o_proj",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "activation": "mlp.act_fn",
+}
+
+
+@contextlib.contextmanager
+def hooked(oracle, *changes):
+    """Each is (site, layer, positions, function of a tensor), for one pass over a whole text."""
+
+    def apply(positions, change, states):
+        states[0, positions] = change(states[0, positions].clone())
+
+    with contextlib.ExitStack() as hooks:
+        for site, layer, *how in changes:
+            module = oracle._at_layer(layer)
+            if site == "pre_mlp":
+                add = module.post_attention_layernorm.register_forward_pre_hook
+            else:
+                add = module.get_submodule(MODULES.get(site, "")).register_forward_hook
+            hook = lambda _, x, y=None, how=how: apply(*how, x[0] if y is None else y)  # noqa: E731
+            hooks.enter_context(add(hook))
+        yield

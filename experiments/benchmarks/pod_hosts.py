@@ -69,7 +69,7 @@ class WaitingRunner(CachingRunner):
     def _room(self) -> float:
         return self._device[2] * self.slot_bytes[0]
 
-    def _allocate(self, slots: int) -> None:
+    def _allocate(self, *shape: int) -> None:
         """There are no keys."""
 
     def compile_ahead(self, *_: Any) -> None:

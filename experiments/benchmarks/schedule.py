@@ -113,20 +113,18 @@ def make_job(name: str) -> Job:
         ]
 
     if name == "long":
-        requests = [
-            Request(x, 256, 1, slice(1, None)) for x in prompts(rng.uniform(2000, 8000, 128))
-        ]
+        requests = [Request(x, 256, (0, 1)) for x in prompts(rng.uniform(2000, 8000, 128))]
         return requests, rng.integers(20, 256, 128).tolist(), 400_000
     if name == "chat":
         lengths = np.minimum(2 + rng.lognormal(np.log(150), 1, 1024), 2048).astype(int).tolist()
         texts = prompts(rng.lognormal(np.log(40), 0.9, 1024))
-        return [Request(x, 2048, 1, slice(1, None)) for x in texts], lengths, 100_000
+        return [Request(x, 2048, (0, 1)) for x in texts], lengths, 100_000
     cells = 64 if name == "sweep" else 1
     sentences = rng.lognormal(np.log(29), 0.35, 2048 // cells)
     lengths = np.minimum(sentences.repeat(cells) * rng.lognormal(np.log(1.3), 0.25, 2048), 128)
     lengths[19::20] = 128
     requests = [
-        Request(x, 128, 1 + cell, slice(1, None), fork=12 + 2 * (cell % 8))
+        Request(x, 128, (0, 1 + cell), fork=12 + 2 * (cell % 8))
         for x in prompts(sentences)
         for cell in range(cells)
     ]

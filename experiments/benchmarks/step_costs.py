@@ -17,7 +17,7 @@ from langdims_jax.runtime.model_runner import Choosing
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.steps import Runs, Step
 from langdims_jax.steering.edits import build_edit
-from langdims_jax.steering.generation import specs_for, steered_requests
+from langdims_jax.steering.requests import specs_for, steered_requests
 
 _STEPS = 20
 

@@ -48,6 +48,7 @@ def run(values: flags.FlagValues) -> options.Result:
             "barred": language.barred,
             "works": language.works,
             "tuning": language.tuning,
+            "cost": language.cost,
         }
         for code, language in control.languages.items()
     }
@@ -55,12 +56,15 @@ def run(values: flags.FlagValues) -> options.Result:
         "out": str(out),
         "method": method,
         "setting": control.record["settings"]["setting"],
+        "source_lang": control.source_lang,
         "languages": languages,
         "failed": [code for code, each in languages.items() if each["works"] is False],
     }
 
 
 def render(result: options.Result) -> str:
+    from langdims_jax.data.languages import language_name
+
     lines = []
     for code, found in result["languages"].items():
         unit = "neurons" if get_method(found["method"]).on_neurons else "dimensions"
@@ -77,4 +81,9 @@ def render(result: options.Result) -> str:
                 best = max(rivals, key=lambda trial: (trial["sentences"], trial["quality"]))
                 line += f" ({best['method']}: {best['quality']:.1f} on {best['sentences']})"
         lines.append(line)
+        for side, lang in (("target", code), ("source", result["source_lang"])):
+            names = ("unsteered_perplexity", "perplexity", "kl")
+            if None not in (cost := [(found["cost"] or {}).get(f"{side}_{x}") for x in names]):
+                text = "  On {} text, perplexity goes from {:,.1f} to {:,.1f}; KL is {:.2f}."
+                lines.append(text.format(language_name(lang), *cost))
     return "\n".join([*lines, f"The control is in {result['out']}."])

@@ -1,14 +1,14 @@
 """`langdims generate`."""
 
+import sys
+
 from absl import flags
 
 import langdims_jax as ld
 from langdims_jax.cli import generations, options
 from langdims_jax.cli.flag_table import Flags
+from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
-
-render = generations.render
-
 
 FLAGS: Flags = {
     **options.model_flags(),
@@ -21,6 +21,8 @@ FLAGS: Flags = {
     "temperature": (Decoding.temperature, "0 is greedy; above it, tokens are sampled."),
     "top_k": (Decoding.top_k, "Sample from this many tokens. 0 is all."),
     "top_p": (Decoding.top_p, "Sample from the tokens that hold this much probability."),
+    "log_probs": (False, "Add each output's tokens and their log-probabilities to its row."),
+    "stream": (bool, "Print one prompt's output as it is written. Default: on a terminal."),
     "seed": (Decoding.seed, "With the prompt, fixes the sample."),
 }
 
@@ -33,6 +35,12 @@ def run(values: flags.FlagValues) -> options.Result:
     decoding = Decoding(**given)
     template = values.template and options.with_newlines(values.template)
     rows = generations.read_rows(values, ("source", "prompt") if template else ("prompt",))
+    can_stream = len(rows) == 1 and not (values.out or values.json or values.log_probs)
+    if values.stream and not can_stream:
+        raise InputError("--stream prints one prompt's text, without --out, --json or --log_probs.")
+    if values.log_probs and not (values.out or values.json):
+        raise InputError("--log_probs adds to each row, so give --out or --json.")
+    edits, vector = options.vector_edits(values)
 
     from langdims_jax.steering.prompt_table import PromptTable
 
@@ -46,8 +54,22 @@ def run(values: flags.FlagValues) -> options.Result:
         overrides=overrides,
         template=template,
         source_lang=values.source_lang,
+        edits=edits,
+        log_probs=values.log_probs,
         chat=values.chat,
         think=values.think,
         allow_other_weights=values.allow_other_weights,
     )
-    return generations.complete_rows(values, rows, model, table.settings, table.run)
+    if can_stream and (sys.stdout.isatty() if values.stream is None else values.stream):
+        for piece in table.job.as_it_comes():
+            print(piece, end="", flush=True)
+        return {"rows": []}
+    settings = dict(table.settings)
+    if (
+        vector or values.log_probs
+    ):  # under a key that every stored record has, so that it is compared
+        settings["steering"] = [settings["steering"], vector, values.log_probs]
+    return generations.complete_rows(values, rows, model, settings, table.run)
+
+
+render = generations.render

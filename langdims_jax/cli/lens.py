@@ -26,7 +26,7 @@ def run(values: flags.FlagValues) -> options.Result:
     picture = out if out.suffix.lower() in _PICTURE_TYPES else out / "lens.png"
     table, prompt = picture.with_suffix(".csv"), options.with_newlines(values.prompt)
 
-    from langdims_jax.steering.generation import uses_chat
+    from langdims_jax.steering.requests import uses_chat
     from langdims_jax.store.record import claim
 
     model = options.open_model(values)
@@ -34,12 +34,13 @@ def run(values: flags.FlagValues) -> options.Result:
     lang = ld.Steering(control.resolve(values.lang), **overrides) if control else values.lang
     chat, other_weights = uses_chat(control, values.chat), values.allow_other_weights
     settings = {"prompt": prompt, "chat": chat, "control": control and control.digest()}
+    edits, vector = options.vector_edits(values)
     identity = model.identify(
-        settings | {"steering": str(lang)}, {"flags": options.given_flags(values)}
+        settings | {"steering": f"{lang}{vector or ''}"}, {"flags": options.given_flags(values)}
     )
     with claim(table, identity, results=[table, picture]):
         lens = ld.logit_lens(
-            model, prompt, control, lang, chat=chat, allow_other_weights=other_weights
+            model, prompt, control, lang, edits=edits, chat=chat, allow_other_weights=other_weights
         )
         ld.save_lens(lens, picture, last=values.last)
     return {"picture": str(picture), "table": str(table), **lens._asdict()}

@@ -15,6 +15,7 @@ from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.states.pooling import Pooling
 from langdims_jax.steering.recipe import POSITIONS
 from langdims_jax.store import buckets
+from langdims_jax.store.identity import digest, file_hash
 
 if TYPE_CHECKING:
     from langdims_jax.runtime.states.encoder_model import AnyModel
@@ -85,6 +86,9 @@ CONTROL: Flags = {
     "chat": (bool, "Use the chat template. Default: as the control did."),
     "control": (str, "A control file from `langdims find`."),
     "lang": (str, "The language to steer into, unless a row has its own `lang`."),
+    "vector": (str, "Add this vector: a GGUF file from repeng or llama.cpp, or a .npy array."),
+    "vector_layers": (str, "Where, such as 12 or 10:20. Default: --layer, or all that it has."),
+    "vector_alpha": (float, "Its factor. Default: --alpha if there is no control, or 1."),
     "layer": (int, "Edit at this layer rather than the control's."),
     "alpha": (float, "Use this alpha rather than the control's."),
     "positions": (Choice(POSITIONS), "Edit these rather than the control's."),
@@ -94,9 +98,26 @@ CONTROL: Flags = {
 
 def control_overrides(values: flags.FlagValues) -> dict[str, Any]:
     overrides = {name: values[name].value for name in ("layer", "alpha", "positions")}
-    if not values.control and any(value is not None for value in overrides.values()):
-        raise InputError("--layer, --alpha and --positions change a control; give --control.")
+    if not values.vector and (values.vector_layers or values.vector_alpha is not None):
+        raise InputError("--vector_layers and --vector_alpha need --vector.")
+    if not (values.control or values.vector) and any(x is not None for x in overrides.values()):
+        raise InputError(
+            "--layer, --alpha and --positions change a control; give --control, or --vector."
+        )
     return overrides
+
+
+def vector_edits(values: flags.FlagValues) -> tuple[list[ld.Add], str | None]:
+    """The edits of --vector, and their digest. A control takes --layer and --alpha first."""
+    if not values.vector:
+        return [], None
+    layers, alpha = (None, None) if values.control else (values.layer, values.alpha)
+    if values.vector_layers:
+        layers = numbers("vector_layers", values.vector_layers, int)
+    alpha = next(x for x in (values.vector_alpha, alpha, 1.0) if x is not None)
+    path, positions = as_path(values.vector), values.positions or POSITIONS[0]
+    edits = ld.load_vector(path, layers, alpha, positions=positions)
+    return edits, digest([file_hash(path), [each.layer for each in edits], alpha, positions])
 
 
 def numbers(name: str, text: str, kind: type) -> list[Any]:

@@ -37,6 +37,7 @@ FLAGS: Flags = {
     "source_field": (Task.source_field, "A test table's column for {source}."),
     "reference_field": (Task.reference_field, "A test table's column of right answers."),
     "lid_model": (str, "A fastText model such as lid.176.bin. Default: lid.176.ftz."),
+    "cost_sentences": (Task.cost_sentences, "Test sentences for perplexity and KL. 0 is none."),
     "methods": (list, f"Default: all of {', '.join(method_names())}."),
     "settings": (list, "parallel, monolingual. Default: parallel; with all methods, both."),
     "setting": (Alias("settings"), ""),

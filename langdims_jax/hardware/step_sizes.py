@@ -23,6 +23,7 @@ class StepSizes:
     burst: int  # decode steps of one dispatch, where the host would be the limit
     compiles_ahead: bool  # all of a job's shapes, side by side
     encoder: tuple[int, ...]  # tokens of an encoder's step
+    scored: int  # tokens of given text whose logits are taken together
     compiler_options: dict[str, bool] | None = None
 
 
@@ -40,6 +41,7 @@ CPU = StepSizes(
     burst=1,
     compiles_ahead=False,
     encoder=(32, 64, 128, 256, 512),
+    scored=64,
 )
 ACCELERATOR = StepSizes(
     decode=(8, 32, 64, 128, 192, 256),
@@ -54,6 +56,7 @@ ACCELERATOR = StepSizes(
     burst=4,
     compiles_ahead=True,
     encoder=(8192,),
+    scored=256,
 )
 
 

@@ -5,11 +5,14 @@ No site is normalised.
 """
 
 import enum
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from langdims_jax.errors import InputError, require_range
 from langdims_jax.models.decoder.config import DecoderConfig
 
 Hidden = Float[Array, "tokens width"]
@@ -35,6 +38,10 @@ class Site(enum.IntEnum):
             return config.head_dim * (config.heads if self == Site.QUERY else config.kv_heads)
         return config.width
 
+    def blocks_below(self, layer: int) -> int:
+        """Those that run unchanged under an edit here."""
+        return layer - (self != Site.RESIDUAL)
+
     def is_in(self, config: DecoderConfig) -> bool:
         """Whether every block has this site, in one size."""
         blocks = [config.of_block(n) for n in range(len(config.variants) or 1)]
@@ -55,6 +62,14 @@ Tap = Callable[[Site, Units], Units]
 
 UNEDITED = 0
 """The edit id of a token that no edit touches."""
+type EditIds = tuple[int, ...]
+"""By position. The last also stands for all later ones."""
+
+
+def by_position(edit_ids: EditIds, length: int) -> Int[np.ndarray, " length"]:
+    spread = np.full(length, edit_ids[-1], np.int32)
+    spread[: len(edit_ids)] = edit_ids[:length]
+    return spread
 
 
 class Intervention(Protocol):
@@ -63,3 +78,19 @@ class Intervention(Protocol):
     def __call__(
         self, site: Site, layer: Int[Array, ""], x: Units, edit_ids: Int[Array, " tokens"]
     ) -> Units: ...
+
+
+def site_named(name: str, layers: Iterable[int], config: DecoderConfig) -> Site:
+    """Refuses a site, or any of these layers at it, that the model lacks."""
+    own = {site.name.lower(): site for site in Site if site.is_in(config)}
+    if (site := own.get(str(name).lower())) is None:
+        raise InputError(f"site is {name!r}, but this model's are {', '.join(own)}.")
+    for layer in layers:
+        if not isinstance(layer, numbers.Integral) or isinstance(layer, bool):
+            raise InputError(f"layer is {layer!r}, but must be a whole number.")
+        require_range("layer", layer, int(site != Site.RESIDUAL), config.layers)
+    return site
+
+
+def has_neurons(config: DecoderConfig) -> bool:
+    return all(site.is_in(config) for site in LINEAR_SITES)

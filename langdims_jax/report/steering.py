@@ -11,6 +11,7 @@ from langdims_jax.data.languages import language_name
 from langdims_jax.metrics.intervals import Bootstrap, Estimate
 from langdims_jax.metrics.scores import HEADLINE, Scores, pool
 from langdims_jax.report import steering_figures as figures
+from langdims_jax.report.cost import CostPoint, cost_pictures
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import write_page
 from langdims_jax.report.steering_figures import describe, method_label
@@ -18,7 +19,7 @@ from langdims_jax.steering.search.choosing import TEST, VALIDATION
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.steering.sweeps.analyses import points
 from langdims_jax.steering.sweeps.folder import REPORT, SweepFolder
-from langdims_jax.steering.sweeps.results import OVERALL, TableRow, table
+from langdims_jax.steering.sweeps.results import OVERALL, TableRow, mean_cost, table
 from langdims_jax.steering.templates import template_text
 
 _SAMPLE_SENTENCES, _SAMPLE_SETTINGS = 3, 16
@@ -33,6 +34,7 @@ class _Row(NamedTuple):
     pooled: Scores | None
     leads: list[Estimate]
     choices: dict[str, list[tuple[str, str]]]
+    cost: dict[str, float]
 
 
 def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
@@ -43,10 +45,13 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
     papers = list(itertools.islice(table(folder, with_setting=True), 3))
     is_single = folder.selects or len({row.key.setting for row in papers}) == len(papers)
     baseline = papers[0] if papers and is_single and OVERALL in papers[0].scores else None
-    rows = [_row(folder, row, baseline) for row in table(folder)]
+    costs, source = folder.costs, language_name(settings["source_lang"])
+    rows = [_row(folder, row, baseline, mean_cost(costs, row.cells)) for row in table(folder)]
     codes = [code for code in record["test_sizes"] if any(code in row.scores for row in rows)]
     found = {split: points(folder, split) for split in (TEST, VALIDATION)}
     with house_style():
+        priced = [CostPoint(x.label, x.overall["acc"][0], x.cost) for x in rows if x.overall]
+        cost_figures = list(cost_pictures(priced, source))
         sections = {
             "Layer and alpha": list(figures.maps(folder, found)),
             "Other choices": list(figures.curves(folder, found)),
@@ -68,6 +73,8 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
         rows=rows,
         baseline=baseline and len(rows) > 1 and method_label(baseline.key),
         sections=sections,
+        cost_figures=cost_figures,
+        source=source,
         samples=[sample for code in codes for sample in _samples(folder, rows, code)],
         record=json.dumps(
             {"settings": settings, "runs": record["runs"]}, indent=1, ensure_ascii=False
@@ -76,7 +83,9 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
     return folder.path / REPORT
 
 
-def _row(folder: SweepFolder, row: TableRow, baseline: TableRow | None) -> _Row:
+def _row(
+    folder: SweepFolder, row: TableRow, baseline: TableRow | None, cost: dict[str, float]
+) -> _Row:
     scores = {name: _estimates(bootstrap) for name, bootstrap in row.scores.items()}
     overall, leads = row.scores.get(OVERALL), []
     if overall and baseline and row.key != baseline.key:
@@ -103,6 +112,7 @@ def _row(folder: SweepFolder, row: TableRow, baseline: TableRow | None) -> _Row:
         pool(overall.totals) if overall else None,
         leads,
         choices,
+        cost,
     )
 
 

@@ -9,6 +9,13 @@ from langdims_jax.runtime.paged_attention.layout import SCRATCH
 from langdims_jax.runtime.steps import Indices, Runs
 
 
+def page_contents(tokens: Sequence[int], edit_ids: Indices, page: int) -> list[bytes]:
+    """What each whole page of these tokens holds, as the prefix tree knows it."""
+    whole = len(tokens) - len(tokens) % page
+    pairs = np.stack([tokens[:whole], edit_ids[:whole]], axis=1, dtype=np.int32, casting="unsafe")
+    return pairs.ravel().view(f"V{pairs.itemsize * 2 * page}").tolist()
+
+
 class BlockManager:
     """Hands out a pool's pages as sequences grow, lowest first, so that few are ever touched.
 

@@ -14,7 +14,7 @@ from langdims_jax.models.decoder.network import Block, DecoderEnds, TokenInputs
 from langdims_jax.models.sites import Hidden, Intervention, Site, Units
 from langdims_jax.runtime.paged_attention.kernels import Kernel
 from langdims_jax.runtime.paged_attention.layout import Stored, store, with_heads
-from langdims_jax.runtime.sampling import Sampler
+from langdims_jax.runtime.sampling import Sampler, log_probs_of
 from langdims_jax.runtime.steps import Step
 
 States = dict[tuple[Site, int], Units]
@@ -140,12 +140,14 @@ def sample(
     hidden: Hidden,
     sampler: Sampler,
     rows: int,
-) -> tuple[Int[Array, "1 rows"], Latest]:
+) -> tuple[Int[Array, "1 rows *pair"], Latest]:
+    """If the sampler scores, each token is paired with the bits of its log-probability."""
     parts, page = step.parts, step.shape.page
     history = stored.reshape(-1, page)[parts.tables[0, :rows]].reshape(rows, -1)
     written = jnp.arange(history.shape[1]) < parts.lengths[:rows, None]
     history = jnp.where(written, history, history[:, :1])
-    chosen = sampler.choose(
-        ends.logits(hidden[:rows]), history, parts.seeds[:rows].view(jnp.uint32)
-    )
-    return chosen[None], latest.at[parts.seats[:rows]].set(chosen, mode="drop")
+    logits = ends.logits(hidden[:rows])
+    found = chosen = sampler.choose(logits, history, parts.seeds[:rows].view(jnp.uint32))
+    if sampler.scores is not None:
+        found = jnp.hstack([chosen[:, None], log_probs_of(logits, chosen[:, None]).view(jnp.int32)])
+    return found[None], latest.at[parts.seats[:rows]].set(chosen, mode="drop")

@@ -82,7 +82,7 @@ class ModelRunner(CachingRunner):
         jit = functools.partial(compile_module, compiler_options=options)
         self._embed = jit(programs.embed, outline.ends, same, donate_argnums=1)
         self._sample = jit(programs.sample, outline.ends, same, donate_argnums=1, static_argnums=6)
-        self._logits = jit(DecoderEnds.logits, outline.ends, same)
+        self._on_ends = functools.cache(lambda function: jit(function, outline.ends, same))
         self._stage = jax.jit(
             programs.stage_program(list(zip(structures, kernels, strict=True))),
             out_shardings=(same, by_head, same),
@@ -164,7 +164,7 @@ class ModelRunner(CachingRunner):
         cache: KVCache,
         step: Step,
         edit: Intervention | None,
-        latest: Latest,
+        latest: Latest | None = None,
         graft: Graft | None = None,
     ) -> list[Hidden]:
         """Runs a step to the last layer. Returns each stage's input, and the last one's output."""
@@ -181,7 +181,11 @@ class ModelRunner(CachingRunner):
         return passed
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
-        return self._logits(self._weights.ends, hidden)
+        return self.with_ends(DecoderEnds.logits, hidden)
+
+    def with_ends(self, function: Callable, *arguments: Any) -> Any:
+        """Calls a function of the `DecoderEnds` and these arguments, compiled."""
+        return self._on_ends(function)(self._weights.ends, *arguments)
 
     def run(
         self,

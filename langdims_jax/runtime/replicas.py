@@ -196,8 +196,8 @@ def everywhere[Result](results: Iterable[Result]) -> Iterator[Any]:
 
 
 def all_outputs(own: Iterable[tuple[int, Output]]) -> Iterator[tuple[int, Output]]:
-    plain = ((index, str(output), output.finish_reason) for index, output in own)
-    return ((index, Output(text, reason)) for index, text, reason in everywhere(plain))
+    plain = ((index, output.parts) for index, output in own)
+    return ((index, Output(*parts)) for index, parts in everywhere(plain))
 
 
 @contextlib.contextmanager

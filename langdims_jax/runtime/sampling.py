@@ -22,14 +22,16 @@ class Sampler(NamedTuple):
     temperature: np.float32 | None  # None is greedy
     top_k: np.float32
     top_p: np.float32
+    scores: np.bool | None = None  # whether log-probabilities are wanted
 
     @classmethod
-    def of(cls, decoding: Decoding) -> Sampler:
+    def of(cls, decoding: Decoding, scores: bool = False) -> Sampler:
         return cls(
             None if decoding.repetition_penalty == 1 else np.float32(decoding.repetition_penalty),
             np.float32(decoding.temperature) if decoding.temperature else None,
             np.float32(decoding.top_k),
             np.float32(decoding.top_p),
+            np.True_ if scores else None,
         )
 
     def choose(
@@ -64,6 +66,11 @@ class Sampler(NamedTuple):
             lambda x: x,
             logits,
         )
+
+
+def log_probs_of(logits: Logits, tokens: Int[Array, "rows each"]) -> Float[Array, "rows each"]:
+    total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    return jnp.take_along_axis(logits, tokens, axis=-1, mode="clip") - total
 
 
 def _lowered(logits: Array, penalty: np.float32) -> Array:

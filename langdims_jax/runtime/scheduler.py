@@ -34,7 +34,7 @@ class StepPlan(NamedTuple):
 
 
 class Scheduler[Item, Result](abc.ABC):
-    """A subclass says how a request starts, how a step is launched, and what its result means.
+    """A subclass says how a request starts, and what is done with each step.
 
     Args:
         outline: the requests, or a sample of those that will be fed, with the longest.
@@ -78,39 +78,21 @@ class Scheduler[Item, Result](abc.ABC):
         """Seats waiting requests, for as long as there is room."""
 
     @abc.abstractmethod
-    def _launch(self, plan: StepPlan) -> tuple[list[StepPlan], jax.Array | None]:
-        """Starts this step, and perhaps further ones. Returns them, and a result for each row."""
-
-    @abc.abstractmethod
-    def _collect(self, seats: Indices, results: np.ndarray) -> Iterator[Result]:
-        """Takes in one step's results, and vacates the seats that are done."""
-
     def run(
         self, feed: Feed[Item] | None = None, check: Callable[[], None] = lambda: None
     ) -> Iterator[Result]:
-        """The host reads results late, so a row that has ended may decode a little further.
+        """Without a `feed`, the outline is all. `check` is called before each step."""
 
-        Args:
-            feed: by default, the outline is all.
-            check: is called before each step.
-        """
+    def _plans(
+        self, feed: Feed[Item] | None, check: Callable[[], None]
+    ) -> Iterator[StepPlan | None]:
+        """None means that no step can start before some results are in."""
         whole = iter([dict(enumerate(self._outline))])
         self._feed = feed or (lambda _: next(whole, {}))
-        launched: collections.deque[tuple[list[StepPlan], jax.Array]] = collections.deque()
         while len(self.running) or self._has_waiting():
             check()
             self._admit()
-            if plan := self._plan():
-                plans, results = self._launch(plan)
-                if results is not None:
-                    results.copy_to_host_async()
-                    launched.append((plans, results))
-            if len(launched) > (self.sizes.lookahead if plan else 0):
-                for (_, runs, tickets), found in zip(
-                    *jax.device_get(launched.popleft()), strict=True
-                ):
-                    (rows,) = np.nonzero(self.ticket[runs.seats[: len(tickets)]] == tickets)
-                    yield from self._collect(runs.seats[rows], found[rows])
+            yield self._plan()
         self._return_cache(self.cache)
 
     def _has_waiting(self, wanted: int = 1) -> bool:
@@ -154,6 +136,13 @@ class Scheduler[Item, Result](abc.ABC):
     def _unread(self) -> Runs:
         position = self.position[self.running]
         return Runs(self.running, position, np.maximum(self.prompt_end[self.running] - position, 0))
+
+    def _can_read_more(self) -> bool:
+        return (
+            len(self.running) < self.batch_size
+            and self._unread().counts.sum() < self.sizes.prefill[-1]
+            and self._has_waiting()
+        )
 
     def _plan(self, size: int | None = None) -> StepPlan | None:
         """Takes pages for the next step, and moves its sequences on."""
@@ -202,3 +191,31 @@ class Scheduler[Item, Result](abc.ABC):
 
     def _step(self, shape: StepShape, runs: Runs) -> Step:
         return Step.of(shape, runs, np.stack([pool.tables[runs.seats] for pool in self.pools]))
+
+
+class DecodingScheduler[Item, Result](Scheduler[Item, Result]):
+    """The host reads results late, so a row that has ended may decode a little further."""
+
+    @abc.abstractmethod
+    def _launch(self, plan: StepPlan) -> tuple[list[StepPlan], jax.Array | None]:
+        """Starts this step, and perhaps further ones. Returns them, and a result for each row."""
+
+    @abc.abstractmethod
+    def _collect(self, seats: Indices, results: np.ndarray) -> Iterator[Result]:
+        """Takes in one step's results, and vacates the seats that are done."""
+
+    def run(
+        self, feed: Feed[Item] | None = None, check: Callable[[], None] = lambda: None
+    ) -> Iterator[Result]:
+        launched: collections.deque[tuple[list[StepPlan], jax.Array]] = collections.deque()
+        for plan in self._plans(feed, check):
+            if plan:
+                plans, results = self._launch(plan)
+                if results is not None:
+                    results.copy_to_host_async()
+                    launched.append((plans, results))
+            if len(launched) > (self.sizes.lookahead if plan else 0):
+                plans, arrived = jax.device_get(launched.popleft())
+                for (_, runs, tickets), found in zip(plans, arrived, strict=True):
+                    (rows,) = np.nonzero(self.ticket[runs.seats[: len(tickets)]] == tickets)
+                    yield from self._collect(runs.seats[rows], found[rows])

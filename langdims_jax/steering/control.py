@@ -23,7 +23,7 @@ from langdims_jax.steering.recipe import POSITIONS, SITES, require_choice
 from langdims_jax.store.files import write_atomically
 from langdims_jax.store.identity import digest
 
-FORMAT, VERSION = "langdims-control", 3
+FORMAT, VERSION = "langdims-control", 4
 logger = logging.getLogger(__name__)
 OPERATIONS = ("overwrite", "add", "add_keeping_norm")
 
@@ -38,6 +38,7 @@ class LanguageControl:
         places: the `Site` and layer of each index, if they differ. Then `layer` picks among them.
         operation: "overwrite", "add", or "add_keeping_norm".
         template: a text that each prompt is put into, as its {source}.
+        cost: perplexities and KL divergences on held-out text, if they were measured.
     """
 
     indices: Int[np.ndarray, " k"]
@@ -49,6 +50,7 @@ class LanguageControl:
     places: Int[np.ndarray, "k 2"] | None = None
     operation: str = "overwrite"
     template: str | None = None
+    cost: dict[str, float | None] | None = None
 
     def __post_init__(self) -> None:
         require_choice("A control's operation", self.operation, OPERATIONS)

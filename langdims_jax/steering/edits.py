@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from langdims_jax.errors import InputError
 from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.decoder.config import DecoderConfig
-from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Site, Units
+from langdims_jax.models.sites import STREAM_SITES, UNEDITED, EditIds, Site, Units
 from langdims_jax.steering.control import LanguageControl
 
 # Tables are padded to these sizes, so that all but huge jobs share their compiled programs.
@@ -48,6 +48,16 @@ class Steering:
     positions: str | None = None
 
 
+def span_ids(number: int, positions: str, first_token: bool, prompt_length: int) -> EditIds:
+    """`number` on the "prompt", the "output" or "both"."""
+    if positions == "output":
+        return *[UNEDITED] * prompt_length, number
+    first = number if first_token else UNEDITED
+    if positions == "both":
+        return first, number
+    return first, *[number] * (prompt_length - 1), UNEDITED
+
+
 class EditSpec(NamedTuple):
     """A language's values, and where and how strongly they are applied."""
 
@@ -58,9 +68,8 @@ class EditSpec(NamedTuple):
     positions: str = "both"
     first_token: bool = False  # it is the attention sink, and holds massive activations
 
-    def span(self, prompt_length: int) -> slice:
-        start = prompt_length if self.positions == "output" else int(not self.first_token)
-        return slice(start, prompt_length if self.positions == "prompt" else None)
+    def edit_ids(self, number: int, prompt_length: int) -> EditIds:
+        return span_ids(number, self.positions, self.first_token, prompt_length)
 
     def parts(self) -> Iterator[tuple[Site, int, Int[np.ndarray, " entries"] | slice]]:
         """Each site and layer that it edits, and which of the language's entries go there."""
@@ -112,6 +121,10 @@ class Entry(NamedTuple):
     fork: int  # the spec changes nothing inside this many blocks
 
 
+def table_sites(config: DecoderConfig, on_neurons: bool) -> list[Site]:
+    return [x for x in Site if x in STREAM_SITES or (on_neurons and x.is_in(config))]
+
+
 def build_edit(
     config: DecoderConfig, specs: Sequence[EditSpec]
 ) -> tuple[Edit, dict[EditSpec, Entry]]:
@@ -135,13 +148,13 @@ def build_edit(
             key = (language, None if language.places is None else layer)
             row = (len(contents[site]) + 1, language.indices[chosen], language.values[chosen])
             rows[site, number, layer] = contents[site].setdefault(key, row)[0]
-        forks = (layer - (site != Site.RESIDUAL) for site, layer, _ in places)
+        forks = (site.blocks_below(layer) for site, layer, _ in places)
         entries[spec] = Entry(number, max(0, min(forks, default=0)))
 
     on_neurons = any(contents[site] for site in Site if site not in STREAM_SITES)
     size = round_up(int(rows.max()) + 1, [MAX_ROWS if on_neurons else _STREAM_ROWS])
     tables = {}
-    for site in Site if on_neurons else STREAM_SITES:
+    for site in table_sites(config, on_neurons):
         masks = np.zeros((size, site.size(config)), bool)
         values = np.zeros(masks.shape, np.float32)
         for index, indices, written in contents[site].values():

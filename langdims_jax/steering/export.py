@@ -13,8 +13,8 @@ from langdims_jax.errors import InputError
 from langdims_jax.models.sites import Site
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Steering
-from langdims_jax.steering.generation import resolve
 from langdims_jax.steering.recipe import EXPORT_FORMATS, require_choice
+from langdims_jax.steering.requests import resolve
 from langdims_jax.store.files import Fields, write_atomically
 from langdims_jax.store.identity import Identity
 from langdims_jax.store.record import claim

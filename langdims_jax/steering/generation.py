@@ -3,25 +3,19 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from langdims_jax.data.languages import language_code
 from langdims_jax.data.text import THINK
-from langdims_jax.errors import InputError, require_range
-from langdims_jax.models.decoder.config import DecoderConfig
-from langdims_jax.models.sites import UNEDITED, Site
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.completing import complete
 from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.replicas import all_outputs
 from langdims_jax.steering.control import Control
-from langdims_jax.steering.edits import Edit, EditSpec, Entry, Steering, build_edit
-from langdims_jax.steering.recipe import MAX_ALPHA, POSITIONS, require_choice
-from langdims_jax.steering.templates import fill_template
+from langdims_jax.steering.interventions.tables import Edits
+from langdims_jax.steering.requests import Lang, as_asked, specs_for, steered_requests, uses_chat
 from langdims_jax.store.generations import Output
 from langdims_jax.store.identity import digest
-
-Lang = str | Steering | None
 
 
 class Job:
@@ -35,6 +29,8 @@ class Job:
         lang: Lang | Sequence[Lang] = None,
         decoding: Decoding | None = None,
         *,
+        edits: Edits = None,
+        log_probs: bool = False,
         chat: bool | None = None,
         think: bool = False,
         allow_other_weights: bool = False,
@@ -49,7 +45,7 @@ class Job:
         # Where the template opens the reasoning, the output repeats that, so scores can skip it.
         is_open = think and model.tokenizer.as_chat("", think).rstrip().endswith(THINK)
         self._opening = THINK if is_open else ""
-        self._edit, requests = steered_requests(model.config, encoded, specs, limits)
+        self._edit, requests = steered_requests(model.config, encoded, specs, limits, edits)
 
         self.requests: list[Request] = []
         repeats = collections.Counter[str]()
@@ -57,7 +53,7 @@ class Job:
             # Seeded by the text, so order does not matter, yet a repeated prompt is drawn afresh.
             repeats[prompt] += 1
             seed = int(digest([self._decoding.seed, prompt, repeats[prompt]]), 16)
-            self.requests.append(request._replace(seed=seed))
+            self.requests.append(request._replace(seed=seed, scored=log_probs))
 
     def run(
         self, only: Iterable[int] | None = None, batch_size: int | None = None
@@ -70,81 +66,13 @@ class Job:
             text = self._opening + completion.text
             yield completion._replace(request=indices[completion.request], text=text)
 
-
-def uses_chat(control: Control | None, chat: bool | None) -> bool:
-    """Unless told otherwise, prompts take the form that the control was found on."""
-    return bool(control and control.chat) if chat is None else chat
-
-
-def specs_for(
-    model: LanguageModel,
-    count: int,
-    control: Control | None,
-    lang: Lang | Sequence[Lang],
-    allow_other_weights: bool,
-) -> list[EditSpec | None]:
-    """How each of `count` prompts is steered."""
-    if control:
-        control.require_fit(model, allow_other_weights)
-    if control and lang is None:
-        lang = control.resolve(None)
-    langs = [lang] * count if isinstance(lang, Lang) else list(lang)
-    if len(langs) != count:
-        raise InputError(f"There are {count} prompts but {len(langs)} languages.")
-    if control is None and any(langs):
-        raise InputError("A language was given, but no control to steer with.")
-    steerings = [Steering(each) if isinstance(each, str) else each for each in langs]
-    for code in {language_code(steering.lang) for steering in steerings if steering}:
-        if control:
-            control.warn_if_it_failed(code)
-    resolved = {each: resolve(each, control) for each in set(steerings) if each and control}
-    return [resolved[steering] if steering else None for steering in steerings]
-
-
-def resolve(steering: Steering, control: Control) -> EditSpec:
-    """The spec, with the control's own choices where none were given."""
-    language = control[steering.lang]
-    if steering.layer is not None and language.layer is None:
-        raise InputError("This control does not act at one layer, so its layer cannot be changed.")
-    layer = language.layer if steering.layer is None else steering.layer
-    alpha = language.alpha if steering.alpha is None else steering.alpha
-    positions, site = steering.positions or control.positions, Site[control.site.upper()]
-    if layer is not None:
-        require_range("layer", layer, int(site == Site.PRE_MLP), control.model["layers"])
-    require_range("alpha", alpha, 0, MAX_ALPHA)
-    require_choice("positions", positions, POSITIONS)
-    return EditSpec(language, site, layer, alpha, positions, control.edit_first_token)
-
-
-def as_asked(prompt: str, spec: EditSpec | None) -> str:
-    """A control of the `named` method steers by rewriting the prompt."""
-    template = spec and spec.language.template
-    return fill_template(template, prompt) if template else prompt
-
-
-def steered_requests(
-    config: DecoderConfig,
-    prompts: Sequence[list[int]],
-    specs: Sequence[EditSpec | None],
-    limits: Sequence[int],
-) -> tuple[Edit, list[Request]]:
-    specs = list(map(editing, specs))
-    edit, entries = build_edit(config, [spec for spec in specs if spec])
-    asked = zip(prompts, limits, specs, strict=True)
-    return edit, [steered_request(*each, each[2] and entries[each[2]]) for each in asked]
-
-
-def editing(spec: EditSpec | None) -> EditSpec | None:
-    """The spec, unless it changes nothing."""
-    return spec if spec and len(spec.language.indices) else None
-
-
-def steered_request(
-    tokens: list[int], limit: int, spec: EditSpec | None, entry: Entry | None
-) -> Request:
-    if not (spec and entry):
-        return Request(tokens, limit, UNEDITED, slice(0))
-    return Request(tokens, limit, entry.number, spec.span(len(tokens)), fork=entry.fork)
+    def as_it_comes(self) -> Iterator[str]:
+        """The pieces of the only prompt's output."""
+        shown, self.requests = "", [request._replace(watched=True) for request in self.requests]
+        for done in self.run():
+            if len(done.text) > len(shown) and done.text.startswith(shown):
+                yield done.text[len(shown) :]
+                shown = done.text
 
 
 def stream(
@@ -154,6 +82,8 @@ def stream(
     lang: Lang | Sequence[Lang] = None,
     decoding: Decoding | None = None,
     *,
+    edits: Edits = None,
+    log_probs: bool = False,
     chat: bool | None = None,
     think: bool = False,
     batch_size: int | None = None,
@@ -165,6 +95,9 @@ def stream(
         control: from `find_control` or `load_control`. Without one, nothing is steered.
         lang: a language or a `Steering` for all prompts, or a list with one for each, in which None
             leaves a prompt unsteered. A control with a single language needs none.
+        edits: a list of edits for all prompts, or a list with such a list for each.
+        log_probs: give each output its `tokens` and their `log_probs`, which are the model's own,
+            before any penalty or temperature.
         chat: wrap each prompt in the model's chat template, as a user's turn. By default that is
             done if the control was found so.
         think: let a reasoning model think first, in the chat template.
@@ -177,11 +110,25 @@ def stream(
         control,
         lang,
         decoding,
+        edits=edits,
+        log_probs=log_probs,
         chat=chat,
         think=think,
         allow_other_weights=allow_other_weights,
     )
     return all_outputs((done.request, done.output) for done in job.run(batch_size=batch_size))
+
+
+def stream_text(
+    model: LanguageModel,
+    prompt: str,
+    control: Control | None = None,
+    lang: Lang = None,
+    decoding: Decoding | None = None,
+    **options: Any,
+) -> Iterator[str]:
+    """Yields one prompt's output in pieces, as it is written. The options are those of `stream`."""
+    return Job(model, [prompt], control, lang, decoding, **options).as_it_comes()
 
 
 def _in_order[**Arguments](

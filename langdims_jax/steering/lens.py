@@ -15,7 +15,8 @@ from langdims_jax.runtime.packed_batch import PADDING
 from langdims_jax.runtime.states.reading import read, require_finite
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import EditSpec, Steering
-from langdims_jax.steering.generation import as_asked, specs_for, steered_requests, uses_chat
+from langdims_jax.steering.interventions.tables import Edits
+from langdims_jax.steering.requests import as_asked, specs_for, steered_requests, uses_chat
 
 
 class Lens(NamedTuple):
@@ -34,6 +35,7 @@ def logit_lens(
     control: Control | None = None,
     lang: str | Steering | None = None,
     *,
+    edits: Edits = None,
     chat: bool | None = None,
     last: int | None = None,
     allow_other_weights: bool = False,
@@ -43,16 +45,20 @@ def logit_lens(
         require_range("last", last, 1)
     (spec,) = specs_for(model, 1, control, lang, allow_other_weights)
     (tokens,) = model.encode([as_asked(prompt, spec)], uses_chat(control, chat))
-    return look_through(model, tokens, spec, last)
+    return look_through(model, tokens, spec, last, edits)
 
 
 def look_through(
-    model: LanguageModel, tokens: list[int], spec: EditSpec | None, last: int | None
+    model: LanguageModel,
+    tokens: list[int],
+    spec: EditSpec | None,
+    last: int | None,
+    edits: Edits = None,
 ) -> Lens:
-    edit, (request,) = steered_requests(model.config, [tokens], [spec], [0])
+    edit, (request,) = steered_requests(model.config, [tokens], [spec], [0], edits)
     positions = range(len(tokens))[-(last or 0) :]
     steps = []
-    for step in read(model, [tokens], edit, request.edit_id, request.edited):
+    for step in read(model, [tokens], edit, [request.edit_ids]):
         (rows,) = np.nonzero((step.owners != PADDING) & (step.positions >= positions[0]))
         if len(rows):
             padded = np.resize(rows, round_up(len(rows), [16]))

@@ -49,18 +49,18 @@ class PromptTable:
         prompts = [_prompt(row, text, code) for row, code in zip(rows, codes, strict=True)]
         steerings = [Steering(code, **overrides) if control and code else None for code in codes]
         places = [row.place for row in rows]
-        self._job = Job(model, prompts, control, steerings, decoding, places=places, **options)
+        self.job = Job(model, prompts, control, steerings, decoding, places=places, **options)
         self.settings = {
             **dataclasses.asdict(decoding),
             "prompts": digest([[row.fields for row in rows], prompts]),
-            "chat": self._job.chat,
-            "think": self._job.think,
+            "chat": self.job.chat,
+            "think": self.job.think,
             "control": control and control.digest(),
             "steering": digest([each and dataclasses.astuple(each) for each in steerings]),
         }
 
     def run(self, only: Iterable[int], batch_size: int | None) -> Iterator[tuple[int, Output]]:
-        return ((done.request, done.output) for done in self._job.run(only, batch_size))
+        return ((done.request, done.output) for done in self.job.run(only, batch_size))
 
 
 def _language(row: Row, default: str | None, control: Control | None) -> str | None:

@@ -15,6 +15,7 @@ EXPORT_FORMATS = ("pytorch", "gguf")
 SETTINGS = ("parallel", "monolingual")
 POSITIONS = ("both", "prompt", "output")
 SITES = ("residual", "pre_mlp")
+COST_SENTENCES = 16  # of each language, on which the cost of steering is measured
 MAX_ALPHA = 1_000_000  # far past any use, and short of overflow
 _CHAT_TEMPLATES = {"template": "{source}", "named_template": "{source}\nAnswer in {language}."}
 _CHAT_DECODING = Decoding(max_new_tokens=48, repetition_penalty=1.1)

@@ -15,28 +15,45 @@ from langdims_jax.store.journal import Journal, Sink, absorb_parts, as_they_come
 from langdims_jax.store.record import claim, record_path
 
 STOP, LENGTH = "stop", "length"
-_ADDED = ("output", "finish_reason")
+_ADDED = ("output", "finish_reason", "output_tokens", "output_log_probs")
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".tmx", ".gz", ".zip")
 
 
 class Output(str):
-    """A generated text. Its `finish_reason` is "stop", or "length" if a limit cut it short."""
+    """A generated text. Its `finish_reason` is "stop", or "length" if a limit cut it short.
+
+    If they were asked for, it has its `tokens` and their `log_probs`.
+    """
 
     finish_reason: str
+    tokens: list[int] | None
+    log_probs: list[float] | None
 
-    def __new__(cls, text: str, finish_reason: str = STOP) -> Self:
+    def __new__(
+        cls,
+        text: str,
+        finish_reason: str = STOP,
+        tokens: list[int] | None = None,
+        log_probs: list[float] | None = None,
+    ) -> Self:
         output = super().__new__(cls, text)
-        output.finish_reason = finish_reason
+        output.finish_reason, output.tokens, output.log_probs = finish_reason, tokens, log_probs
         return output
+
+    @property
+    def parts(self) -> list[Any]:
+        """The arguments that make it again."""
+        scores = [] if self.log_probs is None else [self.tokens, self.log_probs]
+        return [str(self), self.finish_reason, *scores]
 
 
 def with_output(row: Fields, output: Output) -> Fields:
     """An input column named like one that is added is kept, as `input_output`, say."""
-    row = dict(row)
-    for name in filter(row.__contains__, _ADDED):
+    row, added = dict(row), dict(zip(_ADDED, output.parts, strict=False))
+    for name in filter(row.__contains__, added):
         free = next(x for n in itertools.count(1) if (x := "input_" * n + name) not in row)
         row[free] = row.pop(name)
-    return row | {"output": str(output), "finish_reason": output.finish_reason}
+    return row | added
 
 
 def is_unfinished(path: Path) -> bool:

@@ -51,7 +51,11 @@ class Tokenizer:
         """With `chat`, each text is a user's turn, and only the template adds special tokens."""
         if chat:
             texts = [self.as_chat(text, think) for text in texts]
-        return [_without_second_bos(each) for each in self._encode(texts, marked=not chat)]
+        return self.encode_whole(texts, marked=not chat)
+
+    def encode_whole(self, texts: Sequence[str], marked: bool) -> list[list[int]]:
+        """Texts that are in their final form. If `marked`, each gets the special tokens."""
+        return [_without_second_bos(each) for each in self._encode(texts, marked)]
 
     def encode_sentences(self, texts: Sequence[str], lang: str | None = None) -> TokenizedTexts:
         encodings = self._encode(texts, marked=True)
@@ -114,6 +118,8 @@ class Tokenizer:
         return f"{asked}\n{THOUGHT}\n\n" if is_forced else asked
 
     def _encode(self, texts: Sequence[str], marked: bool) -> list[tokenizers.Encoding]:
+        for stranger in (text for text in texts if not isinstance(text, str)):
+            raise InputError(f"A text must be a string, not {stranger!r:.40}.")
         if broken := next(filter(_SURROGATE.search, texts), None):
             raise InputError(f"The text {broken[:30]!r} is not valid Unicode. Give it as UTF-8.")
         return self.pipeline.encode_batch_fast(list(texts), add_special_tokens=marked)

@@ -39,7 +39,7 @@ def _sharing_pays(
     requests: Sequence[Request], groups: Sequence[Sequence[int]], runner: ModelRunner
 ) -> bool:
     """Sharing costs one unedited pass over each prompt, and saves each edit's lower layers."""
-    forks = ({requests[n].edit_id: requests[n].fork for n in group} for group in groups)
+    forks = ({requests[n].edit_ids: requests[n].fork for n in group} for group in groups)
     skipped = sum(fork - fork % runner.span for group in forks for fork in group.values())
     return skipped > 1.25 * runner.config.layers * len(groups)
 

@@ -30,7 +30,7 @@ def complete(
         require_range("batch_size", batch_size, 1)
     if not requests:
         return
-    hosts.require_same("their prompts", lambda: [(r.prompt, r.edit_id, r.seed) for r in requests])
+    hosts.require_same("their prompts", lambda: [(r.prompt, r.edit_ids, r.seed) for r in requests])
 
     def scheduler(replica: LanguageModel) -> TextScheduler:
         stops, rows = StopStrings(model.tokenizer, decoding.stop), len(requests)

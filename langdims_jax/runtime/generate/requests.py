@@ -3,28 +3,31 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from langdims_jax.models.sites import UNEDITED
+from langdims_jax.models.sites import UNEDITED, EditIds
 from langdims_jax.store.generations import LENGTH, STOP, Output
 
 
 class Request(NamedTuple):
     prompt: list[int]
     max_new_tokens: int
-    edit_id: int = UNEDITED
-    edited: slice = slice(None)  # the positions that `edit_id` applies to
+    edit_ids: EditIds = (UNEDITED,)
     seed: int = 0  # 64 bits
-    fork: int = 0  # `edit_id` changes nothing inside this many blocks
+    fork: int = 0  # its edits change nothing inside this many blocks
+    scored: bool = False  # its tokens' log-probabilities are wanted
+    watched: bool = False  # its output so far is wanted after each token
 
 
 class Completion(NamedTuple):
     request: int  # its index
     text: str
     tokens: list[int]
-    ended: bool  # by an end token or a stop string, rather than by the length limit
+    ended: bool | None  # by an end token or a stop string, and not by the limit; None if it goes on
+    log_probs: list[float] | None = None
 
     @property
     def output(self) -> Output:
-        return Output(self.text, STOP if self.ended else LENGTH)
+        scores = () if self.log_probs is None else (self.tokens, self.log_probs)
+        return Output(self.text, STOP if self.ended else LENGTH, *scores)
 
 
 def by_prompt(

@@ -7,20 +7,21 @@ import numpy as np
 
 from langdims_jax.errors import NOT_FINITE_STATES, InputError
 from langdims_jax.hardware.step_sizes import round_up
-from langdims_jax.models.sites import UNEDITED, Intervention
+from langdims_jax.models.sites import UNEDITED, Intervention, by_position
+from langdims_jax.runtime.block_manager import page_contents
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.generate.stops import StopStrings
 from langdims_jax.runtime.model_runner import Choosing, ModelRunner
 from langdims_jax.runtime.sampling import NOT_FINITE, Sampler
-from langdims_jax.runtime.scheduler import Scheduler, StepPlan
+from langdims_jax.runtime.scheduler import DecodingScheduler, StepPlan
 from langdims_jax.runtime.steps import Indices, Runs, Step, StepShape
 
 # Bursts save about a millisecond a step, and their programs span all layers and compile slowly.
 _STEPS_WORTH_BURSTS = 20_000
 
 
-class TextScheduler(Scheduler[Request, Completion]):
+class TextScheduler(DecodingScheduler[Request, Completion]):
     def __init__(
         self,
         runner: ModelRunner,
@@ -36,7 +37,10 @@ class TextScheduler(Scheduler[Request, Completion]):
         self.runner, self.stops = runner, stops
         super().__init__(runner, outline, batch_size, extra_seats=extra_seats)
         latest = np.zeros(round_up(self.seats, [1024]), np.int32)
-        self.edit, *choosing = runner.put((edit, Sampler.of(decoding), latest))
+        sampler = Sampler.of(decoding, any(request.scored for request in outline))
+        self.edit, *choosing = runner.put((edit, sampler, latest))
+        self._is_watched = any(request.watched for request in outline)
+        self._log_probs: dict[int, list[float]] = {}
         self.choosing = Choosing(*choosing)
         self._tokens, self._edit_ids = np.zeros((2, self.seats, self.longest), np.int32)
         self._known, self._seeds = np.zeros(self.seats, int), np.zeros(self.seats, np.uint64)
@@ -66,12 +70,7 @@ class TextScheduler(Scheduler[Request, Completion]):
         return self.runner.shape_of(self.cache, size, self.batch_size, reads * self._usual_prompt)
 
     def _admit(self) -> None:
-        while (
-            len(self.running) < self.batch_size
-            and self._unread().counts.sum() < self.sizes.prefill[-1]
-            and self._has_waiting()
-            and self._start(self.waiting[0]) is not None
-        ):
+        while self._can_read_more() and self._start(self.waiting[0]) is not None:
             self.waiting.popleft()
 
     def _start(self, index: int, as_trunk: bool = False) -> int | None:
@@ -79,13 +78,8 @@ class TextScheduler(Scheduler[Request, Completion]):
         request, page = self.requests[index], self.sizes.page
         length = self._length(request)
         tokens = request.prompt if as_trunk else self._preempted.get(index, request.prompt)
-        edit_ids, prefix = np.full(length, UNEDITED, np.int32), len(tokens) - 1
-        edit_ids[request.edited] = UNEDITED if as_trunk else request.edit_id
-        whole = prefix - prefix % page
-        pairs = np.stack(
-            [tokens[:whole], edit_ids[:whole]], axis=1, dtype=np.int32, casting="unsafe"
-        )
-        contents = pairs.ravel().view(f"V{pairs.itemsize * 2 * page}").tolist()
+        edit_ids = by_position((UNEDITED,) if as_trunk else request.edit_ids, length)
+        contents, prefix = page_contents(tokens[:-1], edit_ids, page), len(tokens) - 1
         seat = self._seat(index, contents, prefix, prefix if as_trunk else length - 1)
         if seat is not None:
             self._tokens[seat, :length] = [*tokens, *[~seat] * (length - len(tokens))]
@@ -119,12 +113,16 @@ class TextScheduler(Scheduler[Request, Completion]):
         return plans, self.runner.run(self.cache, steps, self.edit, self.choosing, rows)
 
     def _collect(self, seats: Indices, results: np.ndarray) -> Iterator[Completion]:
+        if results.ndim > 1:
+            results, scores = results[:, 0], results[:, 1].view(np.float32).tolist()
+            for index, score in zip(self.request[seats].tolist(), scores, strict=True):
+                self._log_probs.setdefault(index, []).append(score)
         if (results == NOT_FINITE).any():
             raise InputError(NOT_FINITE_STATES)
         self._tokens[seats, self._known[seats]] = results
         self._known[seats] += 1
         is_full = self._known[seats] > self.end[seats]
-        for seat in seats[is_full | self.stops.may_end(results)].tolist():
+        for seat in seats[is_full | self._is_watched | self.stops.may_end(results)].tolist():
             index = int(self.request[seat])
             output = self._tokens[
                 seat, len(self.requests[index].prompt) : self._known[seat]
@@ -136,4 +134,7 @@ class TextScheduler(Scheduler[Request, Completion]):
                 self._vacate(seat)
                 self._preempted.pop(index, None)
                 del self.requests[index]
-                yield Completion(index, self.stops.text(output), output, ended)
+                kept = self._log_probs.pop(index)[: len(output)] if self._log_probs else None
+                yield Completion(index, self.stops.text(output), output, ended, kept)
+            elif self.requests[index].watched:
+                yield Completion(index, self.stops.settled_text(output), output, None)

@@ -46,6 +46,12 @@ class StopStrings:
             text = text.replace(self._special[token], "")
         return text
 
+    def settled_text(self, tokens: Sequence[int]) -> str:
+        """Of an unfinished output, without an ending that could begin a stop string."""
+        text = self.text(tokens)
+        starts = (stop[:n] for stop in self._stops for n in range(1, len(stop)))
+        return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
+
     def _cut(self, text: str) -> int | None:
         return min((text.find(stop) for stop in self._stops if stop in text), default=None)
 

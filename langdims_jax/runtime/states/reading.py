@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from langdims_jax.errors import NOT_FINITE_STATES, InputError
+from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.loading.tokenized import TokenizedTexts
-from langdims_jax.models.sites import STREAM_SITES, UNEDITED, Intervention, Site
+from langdims_jax.models.sites import STREAM_SITES, EditIds, Intervention, Site, by_position
 from langdims_jax.runtime.decoder_programs import States
 from langdims_jax.runtime.kv_cache import KVCache
 from langdims_jax.runtime.model import LanguageModel
@@ -31,18 +32,20 @@ def read(
     model: LanguageModel,
     sequences: Sequence[Sequence[int]],
     edit: Intervention | None = None,
-    edit_id: int = UNEDITED,
-    edited: slice = slice(0),
+    edit_ids: Sequence[EditIds] | None = None,
+    sites: tuple[Site, ...] = STREAM_SITES,
+    depth: int | None = None,
 ) -> Iterator[Reading]:
-    """The residual stream at every layer. Memory holds one step, however many there are."""
+    """States at every layer, or up to `depth`. Memory holds one step, however many there are."""
     runner = model.runner
-    cache, steps = _lay_out(model, sequences, edit_id, edited)
-    edit = runner.put(edit)
+    cache, steps = lay_out(model, sequences, edit_ids)
+    edit, stages = runner.put(edit), runner.stages if depth is None else -(-depth // runner.span)
     for step, owners, positions in steps:
-        hidden, angles = runner.embed(cache, step, edit)
+        step = runner.put(step)
+        hidden, inputs = runner.embed(cache, step, edit)
         states: States = {(Site.RESIDUAL, 0): hidden}
-        for stage in range(runner.stages):
-            hidden, seen = runner.run_stage(stage, cache, step, edit, hidden, angles, STREAM_SITES)
+        for stage in range(stages):
+            hidden, seen = runner.run_stage(stage, cache, step, edit, hidden, inputs, sites)
             states |= seen
         yield Reading(states, owners, positions)
     runner.return_cache(cache)
@@ -66,28 +69,29 @@ def read_by_stage(
     A caller can then compare sentences unit by unit, and hold only one stage's units for them.
     """
     runner = model.runner
-    cache, laid_out = _lay_out(model, sequences)
-    steps = list(laid_out)
+    cache, laid_out = lay_out(model, sequences)
+    steps = [(runner.put(step), owners, positions) for step, owners, positions in laid_out]
     inputs = [runner.embed(cache, step, None) for step, _, _ in steps]
 
     def read_stage(stage: int) -> Iterator[Reading]:
         for index, (step, owners, positions) in enumerate(steps):
-            hidden, angles = inputs[index]
-            hidden, seen = runner.run_stage(stage, cache, step, None, hidden, angles, sites)
+            hidden, given = inputs[index]
+            hidden, seen = runner.run_stage(stage, cache, step, None, hidden, given, sites)
             # Without the wait, steps would queue up with all their states in memory.
-            inputs[index] = hidden.block_until_ready(), angles
+            inputs[index] = hidden.block_until_ready(), given
             yield Reading(seen, owners, positions)
 
     yield from map(read_stage, range(runner.stages))
     runner.return_cache(cache)
 
 
-def _lay_out(
+def lay_out(
     model: LanguageModel,
     sequences: Sequence[Sequence[int]],
-    edit_id: int = UNEDITED,
-    edited: slice = slice(0),
+    edit_ids: Sequence[EditIds] | None = None,
+    one_step: bool = False,
 ) -> tuple[KVCache, Iterator[tuple[Step, Owners, Owners]]]:
+    """With `one_step`, the sequences are few enough for that, and none is cut."""
     runner = model.runner
     sizes, lengths = runner.sizes, np.array([len(tokens) for tokens in sequences])
     # Pages are used in a ring: a step and the sequence that it continues never overlap in it.
@@ -95,20 +99,24 @@ def _lay_out(
     cache, pages = runner.borrow_cache([int(lengths.max())], spare), -(-lengths // sizes.page)
     before, rings = np.cumsum(pages) - pages, np.array([[[pool.pages - 1]] for pool in cache.pools])
     tokens, starts = np.concatenate(sequences), np.cumsum(lengths) - lengths
+    ids = (
+        np.concatenate([*map(by_position, edit_ids, lengths.tolist(), strict=True)])
+        if edit_ids
+        else 0 * tokens
+    )
+    whole = Runs(np.arange(len(lengths)), 0 * lengths, lengths)
+    cuts = [(round_up(len(tokens), sizes.prefill), whole)] if one_step else in_steps(whole, sizes)
 
     def steps() -> Iterator[tuple[Step, Owners, Owners]]:
-        for size, runs in in_steps(Runs(np.arange(len(lengths)), 0 * lengths, lengths), sizes):
+        for size, runs in cuts:
             shape = runner.shape_of(cache, size, prompt=int(lengths.mean()))
             step = Step.of(
                 shape, runs, 1 + (before[runs.seats, None] + np.arange(cache.width)) % rings
             )
             parts, (real, at), owners = step.parts, runs.cells(), np.full(size, PADDING)
             owners[: len(at)], parts.tokens[: len(at)] = real, tokens[starts[real] + at]
-            if edit_id != UNEDITED:
-                edit_ids = np.full(lengths.max(), UNEDITED)
-                edit_ids[edited] = edit_id
-                parts.edit_ids[: len(at)] = edit_ids[at]
-            yield runner.put(step), owners, parts.positions
+            parts.edit_ids[: len(at)] = ids[starts[real] + at]
+            yield step, owners, parts.positions
 
     return cache, steps()
 

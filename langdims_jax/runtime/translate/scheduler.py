@@ -12,13 +12,13 @@ from langdims_jax.models.loading.tokenized import TokenizedTexts
 from langdims_jax.runtime.packed_batch import PADDING, pack_rows
 from langdims_jax.runtime.paged_attention.layout import SCRATCH
 from langdims_jax.runtime.sampling import NOT_FINITE
-from langdims_jax.runtime.scheduler import Scheduler, StepPlan
+from langdims_jax.runtime.scheduler import DecodingScheduler, StepPlan
 from langdims_jax.runtime.steps import Indices
 from langdims_jax.runtime.translate.beams import BeamSearch
 from langdims_jax.runtime.translate.runner import T5Runner
 
 
-class TranslationScheduler(Scheduler[Sequence[int], tuple[int, list[int]]]):
+class TranslationScheduler(DecodingScheduler[Sequence[int], tuple[int, list[int]]]):
     """Yields each source's index and output tokens, in the order of finishing."""
 
     def __init__(

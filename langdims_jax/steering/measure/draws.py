@@ -1,7 +1,7 @@
 """Draws a corpus's sentences: some to measure, and others to compare cells on."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from jaxtyping import Int
 from langdims_jax.data.corpus import Corpus, read_corpus
 from langdims_jax.data.downloads import SAMPLE
 from langdims_jax.data.examples import Example
-from langdims_jax.data.languages import language_name
+from langdims_jax.data.languages import ENGLISH, language_name
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.steering.search.grid import Cell
 
 type Codes = tuple[str, ...]
 Tokens = tuple[tuple[int, ...], ...]
@@ -66,9 +67,36 @@ class SentenceDraws:
             raise InputError("Tuning takes all sentences, and leaves none to distil from.")
         return [Example(source, None) for (source,) in sources]
 
-    def _pairs(self, code: str, seed: int, count: int) -> tuple[Tokens, Tokens]:
+    def unseen(
+        self, code: str, contest: Cell, measured: Collection[tuple[int, ...]], count: int
+    ) -> list[str]:
+        """Sentences of a language that a control was not made from: the corpus's, and where those
+        are too few, the built-in sample's."""
+        lines = (
+            self._draw((code,), contest.seed or 0, slice(None))[::-1]
+            if self.corpus.has(code)
+            else []
+        )
+        taught = set()
+        if contest.kind.self_taught:
+            examples = self.for_teacher(contest.lang, contest.seed or 0, contest.sentences or 0)
+            taught = {text for each in examples for text in (each.source, each.reference)}
+        sample = read_corpus(SAMPLE, [ENGLISH], optional=[code]).lines.get(code, ())
+        texts = dict.fromkeys(
+            [*(text for (text,) in lines[: len(measured) + len(taught) + count]), *sample]
+        )
+        encoded = zip(texts, self._model.tokenizer.encode(list(texts)), strict=True)
+        return [x for x, tokens in encoded if x not in taught and tuple(tokens) not in measured][
+            :count
+        ]
+
+    def _pairs(
+        self, code: str, seed: int, count: int, whole: bool = False
+    ) -> tuple[Tokens, Tokens]:
         """Sentences of the target language, and the same ones in the source language."""
         pairs = self._measured((self.source, code), seed, count)
+        if whole:
+            pairs = [x for x in pairs if min(map(len, self._model.tokenizer.encode(x))) > 1]
         target = self._encode([sentence for _, sentence in pairs], code)
         return target, self._encode([sentence for sentence, _ in pairs], self.source)
 

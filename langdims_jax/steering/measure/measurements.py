@@ -15,9 +15,11 @@ from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.metrics.scores import Judge
+from langdims_jax.models.sites import Site
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.replicas import Copy, SharedJob, everywhere
+from langdims_jax.runtime.states.capturing import Probe, capture_states
 from langdims_jax.runtime.states.reading import require_finite
 from langdims_jax.steering.control import LanguageControl
 from langdims_jax.steering.measure.dimensions import massive_dimensions
@@ -135,6 +137,15 @@ class Measurements:
         pairs = self.draws.pairs(cell.lang, cell.seed, cell.sentences)
         return dict(zip((cell.lang, source), pairs, strict=True))
 
+    def draw_pairs(self, cell: Cell) -> dict[str, Tokens]:
+        """As `draw_means`, but a pair that loses one sentence loses both."""
+        drawn = self.draw_means(cell)
+        if not self.draws.aligned:
+            return drawn
+        return dict(
+            zip(drawn, self.draws.pairs(cell.lang, cell.seed, cell.sentences, True), strict=True)
+        )
+
     def draw_contrast(self, cell: Cell) -> dict[str, Tokens]:
         if not (others := self._contrast(cell.lang)):
             raise InputError(
@@ -159,6 +170,18 @@ class Measurements:
         if self._options.barred is None:
             barred = massive_dimensions(np.mean([each.first_token for each in measured], axis=0))
         return Means(measured[0], measured[1] if measured[1:] else None, barred)
+
+    def sentence_means(self, cell: Cell) -> list[Float[np.ndarray, "layers+1 sentences width"]]:
+        """Of each language that the cell reads."""
+        probe = Probe(Site.RESIDUAL, range(self.model.config.layers + 1), "mean")
+
+        def of(tokens: Tokens) -> np.ndarray:
+            def compute(model: LanguageModel) -> Arrays:
+                return {"means": np.stack(list(capture_states(model, tokens, probe)), axis=1)}
+
+            return self._kept("sentences", tokens, lambda: _Task(len(tokens), compute))["means"]
+
+        return list(map(of, self.draw(cell).values()))
 
     def neurons(self, cell: Cell, quantity: str) -> list[PerNeuron]:
         """A quantity of `measure_neurons`, for those of the cell's languages that have it."""

@@ -1,10 +1,15 @@
-"""The table of methods. Each file in this folder is one, and names its `Method` as `METHOD`."""
+"""The table of methods. Each file in this folder is one, and names its `Method` as `METHOD`.
+
+Others are registered in Python, or by a package's entry point.
+"""
 
 import functools
-import importlib
+import importlib.metadata
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
+
+from langdims_jax.errors import InputError
 
 if TYPE_CHECKING:  # flags are checked against the names before JAX is imported
     from langdims_jax.models.decoder.config import DecoderConfig
@@ -30,6 +35,7 @@ class Method(NamedTuple):
     self_taught: bool = False  # it learns from the model's answers, without target sentences
     auto_for: tuple[str, ...] = ()  # the tasks in which it competes by default, highest rank first
     options: tuple[str, ...] = ()  # of a `Recipe`'s, those with which it still competes
+    version: str | None = None  # of a registered one's code, so that no other code resumes its work
 
     @property
     def on_neurons(self) -> bool:
@@ -39,13 +45,40 @@ class Method(NamedTuple):
         return self.on_neurons if given is None else given
 
 
+BUILT_IN = [each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_"]
+REGISTERED: dict[str, Method] = {}
+
+
 def method_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
+    return list(dict.fromkeys([*BUILT_IN, *_entry_points(), *REGISTERED]))
+
+
+@functools.cache
+def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
+    return {each.name: each for each in importlib.metadata.entry_points(group="langdims.methods")}
 
 
 @functools.cache
 def get_method(name: str) -> Method:
-    return importlib.import_module(f"{__name__}.{name}").METHOD
+    """A name that is unknown here gets a stand-in, with which stored work can still be read."""
+    if name in BUILT_IN:
+        return importlib.import_module(f"{__name__}.{name}").METHOD
+    if name not in REGISTERED and (entry := _entry_points().get(name)):
+        try:
+            found = entry.load()
+        except Exception as error:
+            raise InputError(f"The method {name} ({entry.value}) fails to load: {error}") from error
+        if name not in REGISTERED:  # its module may have done that, with options
+            importlib.import_module(f"{__name__}._registered").register_method(name, found)
+
+    def refuse(*_: object) -> LanguageControl:
+        raise InputError(f"The method {name} is not registered.")
+
+    return REGISTERED.get(name) or Method(name, refuse, axes=("layer", "alpha"))
+
+
+def versions_of(names: Iterable[str]) -> dict[str, str]:
+    return {f"the code of {x}": version for x in names if (version := get_method(x).version)}
 
 
 def ranked_methods() -> list[str]:

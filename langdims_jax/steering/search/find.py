@@ -16,8 +16,8 @@ from langdims_jax.errors import InputError
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control, LanguageControl, load_control, model_record
-from langdims_jax.steering.methods import get_method
-from langdims_jax.steering.recipe import AUTO, Recipe
+from langdims_jax.steering.methods import get_method, versions_of
+from langdims_jax.steering.recipe import AUTO, COST_SENTENCES, Recipe
 from langdims_jax.steering.search.candidates import default_anchor, default_k
 from langdims_jax.steering.search.choosing import VALIDATION, Bracket, against_chance, verdict
 from langdims_jax.steering.search.corpora import CorpusLike, language_codes, open_for_search
@@ -53,6 +53,7 @@ class ControlSearch(Search):
             self.maker = dataclasses.replace(self.maker, decoding=patient)
         draws = {code: self._check(self._contests(code)[-1]) for code in codes}
         settings = dataclasses.asdict(recipe) | {"langs": codes, "corpus": corpus.digest()}
+        settings |= versions_of(methods)
         self.identity = model.identify(settings, former={"corpus": digest(draws)})
 
     def run(self, folder: Path, found: Control | None = None) -> Iterator[Control]:
@@ -112,7 +113,7 @@ class ControlSearch(Search):
             for contest in self._contests(code)
         )
         if not self.grid.selects:
-            return self.measurements.derive(cells[0])
+            return self._with_cost(cells[0])
         first_look = [cell for rival in rivals for cell in rival[:_FIRST_LOOK]]
         best, result = self._tune(cells + first_look)
         if rivals and (best in first_look or not result["works"]):
@@ -127,7 +128,15 @@ class ControlSearch(Search):
                 language_name(code),
                 *(result[key] for key in ("usable", "quality", "chance")),
             )
-        return self.measurements.derive(best).having(tuning=result)
+        return self._with_cost(best).having(tuning=result)
+
+    def _with_cost(self, cell: Cell) -> LanguageControl:
+        seen = {tokens for drawn in self.measurements.draw(cell).values() for tokens in drawn}
+        target, source = (
+            self.draws.unseen(x, cell, seen, COST_SENTENCES) for x in (cell.lang, self.draws.source)
+        )
+        (costs,) = self.costs([cell], lambda _: (target, source))
+        return self.measurements.derive(cell).having(cost=costs[cell])
 
     def _tune(self, cells: Sequence[Cell]) -> tuple[Cell, Fields]:
         """The best cell, and its figures, with every cell's under "trials"."""

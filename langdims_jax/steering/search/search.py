@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -10,14 +10,17 @@ import jax
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.examples import Example
 from langdims_jax.errors import InputError
+from langdims_jax.models.sites import has_neurons
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.completing import complete
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.replicas import everywhere
-from langdims_jax.steering.generation import steered_requests
+from langdims_jax.steering.measure.cost import measure_costs
 from langdims_jax.steering.measure.draws import SentenceDraws
 from langdims_jax.steering.measure.measurements import Measurements, MeasureOptions
+from langdims_jax.steering.methods import get_method
 from langdims_jax.steering.recipe import Recipe
+from langdims_jax.steering.requests import steered_requests
 from langdims_jax.steering.search.candidates import Candidates, Unlisted
 from langdims_jax.steering.search.choosing import VALIDATION, Bracket
 from langdims_jax.steering.search.grid import Cell, Grid
@@ -63,6 +66,12 @@ class Search:
     ) -> None:
         if model.config.parallel_block and "pre_mlp" in (recipe.site, recipe.final_site):
             raise InputError("This model runs attention and MLP side by side, so has no pre_mlp.")
+        if not has_neurons(model.config) and any(
+            get_method(x).on_neurons for x in grid.methods or ()
+        ):
+            raise InputError(
+                "The neuron methods need blocks that are all alike and have no experts."
+            )
         self.model, self.codes, self.grid, self.recipe = model, codes, grid, recipe
         self.candidates = Candidates(model.config, grid, recipe.part(Unlisted), codes)
         counts = recipe.sentences, recipe.tuning_sentences * holds_out
@@ -110,6 +119,25 @@ class Search:
             name = " and ".join(dict.fromkeys(bracket.heats[n].split for n in tournament.open))
             share = tournament.missing // jax.process_count()
             self._keep(self._progress(tournament.rows(self._row), name, share))
+
+    def costs(
+        self, cells: Iterable[Cell], texts: Callable[[Cell], tuple[Sequence[str], Sequence[str]]]
+    ) -> Iterator[dict[Cell, Fields]]:
+        """The cost of some cells at a time, on their `texts` in the target and source language."""
+        for chunk in self.maker.chunks(cells):
+            specs, found = (
+                self.maker.specs(chunk),
+                {cell: dict[str, float | None]() for cell in chunk},
+            )
+            for index, side in enumerate(("target", "source")):
+                sharing: dict[tuple[str, ...], list[Cell]] = {}
+                for cell in chunk:
+                    sharing.setdefault(tuple(texts(cell)[index]), []).append(cell)
+                for own, group in sharing.items():
+                    costs = measure_costs(self.model, [specs[cell] for cell in group], own)
+                    for cell, cost in zip(group, costs, strict=True):
+                        found[cell] |= {f"{side}_{name}": value for name, value in cost.items()}
+            yield found
 
     def test_examples(self, code: str) -> list[Example]:
         return []

@@ -18,7 +18,7 @@ from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.generate.stops import StopStrings
 from langdims_jax.runtime.replicas import PIECE_ROWS, Copy, SharedJob
 from langdims_jax.steering.edits import Entry, build_edit
-from langdims_jax.steering.generation import editing, steered_request
+from langdims_jax.steering.requests import editing, steered_request
 from langdims_jax.steering.search.choosing import Bracket, Totals, points
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.steering.search.trials import Prompt, Trial, TrialMaker, Trials

@@ -71,6 +71,11 @@ class SweepFolder:
         return [Cell(**fields) for fields in self.record["chosen"]]
 
     @property
+    def costs(self) -> dict[Cell, Fields]:
+        """Of the tested cells whose cost was measured."""
+        return {Cell(**cell): cost for cell, cost in self.record.get("costs", ())}
+
+    @property
     def differences(self) -> dict[str, np.ndarray]:
         """ "<lang>.<setting>" is what dimensions are ranked by, and "<lang>.barred" is left out."""
         with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):

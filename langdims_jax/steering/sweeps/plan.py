@@ -11,9 +11,10 @@ from langdims_jax.data.languages import language_code, language_name
 from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.hardware.shared_output import pooled
+from langdims_jax.models.sites import has_neurons
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.steering.methods import ranked_methods
+from langdims_jax.steering.methods import get_method, ranked_methods, versions_of
 from langdims_jax.steering.recipe import SETTINGS, Recipe
 from langdims_jax.steering.search.corpora import CorpusLike, language_codes, open_corpus
 from langdims_jax.steering.search.grid import Grid
@@ -49,7 +50,9 @@ class SweepPlan(Search):
         self.recipe = recipe = dataclasses.replace(
             recipe, source_lang=language_code(recipe.source_lang)
         )
-        methods = grid.methods or ranked_methods()
+        methods = grid.methods or [
+            x for x in ranked_methods() if has_neurons(model.config) or not get_method(x).on_neurons
+        ]
         corpus = open_corpus(corpus, self.codes, recipe, methods)
         self.test, self._validation = self._read_examples()
         grid = dataclasses.replace(grid, select=grid.selects and bool(task.test))
@@ -150,6 +153,7 @@ class SweepPlan(Search):
         lid_model = Path(task.lid_model) if task.lid_model else None
         settings = {
             **fixed,
+            **versions_of(self.grid.methods or ()),
             **dataclasses.asdict(self.maker.decoding),
             **({"select": self.grid.selects} if task.test else {}),
             "lid_model": lid_model and file_hash(lid_model),

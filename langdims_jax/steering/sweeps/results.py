@@ -2,13 +2,14 @@
 
 import dataclasses
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from langdims_jax.metrics.intervals import Bootstrap
 from langdims_jax.metrics.scores import HEADLINE, pool
+from langdims_jax.steering.measure.cost import COST_MEASURES
 from langdims_jax.steering.recipe import SETTINGS
 from langdims_jax.steering.search.choosing import TEST, VALIDATION
 from langdims_jax.steering.search.grid import Cell
@@ -17,6 +18,7 @@ from langdims_jax.store.files import Fields, write_csv
 from langdims_jax.store.generations import LENGTH
 
 OVERALL = "overall"
+COST_COLUMNS = [f"{side}_{name}" for side in ("target", "source") for name in COST_MEASURES]
 AlphaRank = tuple[int, float]  # (0, a listed alpha) or (1, its rank)
 
 
@@ -50,7 +52,7 @@ def resample(folder: SweepFolder, cells: Sequence[Cell], split: str = TEST) -> B
 
 def results(folder: SweepFolder, splits: Sequence[str] = (TEST, VALIDATION)) -> Iterator[Fields]:
     """The rows of results.csv: each cell's scores, with 95% intervals."""
-    chosen = set(folder.chosen)
+    chosen, costs = set(folder.chosen), folder.costs
     for split in splits:
         for cell in in_order(folder.cells(split)):
             bootstrap = resample(folder, [cell], split)
@@ -66,7 +68,8 @@ def results(folder: SweepFolder, splits: Sequence[str] = (TEST, VALIDATION)) -> 
             row["quality"] = statistics.fmean(qualities)
             for name in HEADLINE:
                 _, row[f"{name}_low"], row[f"{name}_high"] = bootstrap.estimate(name)
-            yield row
+            cost = costs.get(cell, {}) if split == TEST else {}
+            yield row | {name: cost.get(name) for name in COST_COLUMNS}
 
 
 def write_results(folder: SweepFolder) -> None:
@@ -85,6 +88,18 @@ def table(folder: SweepFolder, with_setting: bool = False) -> Iterator[TableRow]
         groups[OVERALL] = members if len({len(group) for group in groups.values()}) == 1 else []
         scores = {name: resample(folder, group) for name, group in groups.items() if group}
         yield TableRow(key, members, scores)
+
+
+def mean_cost(costs: Mapping[Cell, Fields], cells: Sequence[Cell]) -> dict[str, float]:
+    """The measures that all these cells have. Perplexities get a geometric mean."""
+    columns: dict[str, list] = {
+        name: [costs.get(cell, {}).get(name) for cell in cells] for name in COST_COLUMNS
+    }
+    return {
+        name: (statistics.fmean if name.endswith("kl") else statistics.geometric_mean)(values)
+        for name, values in columns.items()
+        if None not in values
+    }
 
 
 def by_setting(

@@ -90,7 +90,9 @@ class _Sweep:
         contests = [
             plan.candidates.cells(each, plan.measurements) for each in plan.candidates.contests
         ]
-        self._look_through_lens(self._play(contests))
+        tested = self._play(contests)
+        self._measure_costs(tested)
+        self._look_through_lens(tested)
 
     def _play(self, contests: Sequence[Sequence[Cell]]) -> list[Cell]:
         """Chooses where that is asked for, and tests. Returns the cells that are tested."""
@@ -123,6 +125,19 @@ class _Sweep:
             chosen = {cell.contest: cell._asdict() for cell in (*self._folder.chosen, *tested)}
             self._folder.update(chosen=list(chosen.values()))
         return tested
+
+    def _measure_costs(self, cells: Sequence[Cell]) -> None:
+        plan, count, known = self._plan, self._plan.task.cost_sentences, self._folder.costs
+        lacking = [x for x in cells if count and known.get(x, {}).get("cost_sentences") != count]
+
+        def texts(cell: Cell) -> tuple[list[str], list[str]]:
+            examples = plan.test[cell.lang]
+            spread = examples[:: len(examples) // count or 1][:count]  # over several sets
+            return [each.reference or "" for each in spread], [each.source for each in spread]
+
+        for found in plan.costs(lacking, texts):
+            known |= {cell: cost | {"cost_sentences": count} for cell, cost in found.items()}
+            self._folder.update(costs=[[cell._asdict(), cost] for cell, cost in known.items()])
 
     def _note_identifiers(self) -> None:
         """Rows from before release 0.5, which noted none, are judged again by today's rules."""

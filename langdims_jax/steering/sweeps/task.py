@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.steering.recipe import COST_SENTENCES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Task:
             a public set, and all of your own.
         source_field, reference_field: the columns of a table.
         lid_model: a fastText model such as lid.176.bin, in place of the bundled lid.176.ftz.
+        cost_sentences: on how many test sentences the cost of each cell is measured. 0 is none.
     """
 
     test: Sequence[str] = ()
@@ -27,6 +29,7 @@ class Task:
     source_field: str = "source"
     reference_field: str = "reference"
     lid_model: str | None = None
+    cost_sentences: int = COST_SENTENCES
 
     def __post_init__(self) -> None:
         for name in ("test", "validation"):
@@ -39,3 +42,4 @@ class Task:
                 raise InputError(f"The lid_model {path} is no file.")
         if self.test_sentences is not None:
             require_range("test_sentences", self.test_sentences, 1)
+        require_range("cost_sentences", self.cost_sentences, 0)

@@ -1,0 +1,1 @@
+"""A researcher's own edits: what they are, their tables on a device, and their files."""
