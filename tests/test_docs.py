@@ -31,6 +31,18 @@ def test_the_python_examples_run(tiny_folder, tmp_path, monkeypatch):
     assert names["edited"].shape == names["states"].shape[1:]
 
 
+def test_the_experiment_runs_to_its_plot_and_its_sweep(tiny_folder, tmp_path, monkeypatch):
+    code = re.sub(
+        r'"HuggingFaceTB/.*?"',
+        f"{str(tiny_folder)!r}, dtype='float32', mesh=1",
+        code_blocks("docs/research.md", "python"),
+    )
+    monkeypatch.chdir(tmp_path)
+    exec(re.sub(r"\b20\b", "2", code).replace("sentences=8", "sentences=2"), names := {})
+    assert len(set(names["losses"])) == 5 and Path("french-direction.png").exists()
+    assert "PCA of paired differences" in Path("pca-sweep/report.html").read_text("utf-8")
+
+
 def test_the_readmes_commands_run_on_built_in_data(cli, tiny_folder, mt5, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     smaller = {
