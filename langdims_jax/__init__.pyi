@@ -7,6 +7,7 @@ from .finetune.translation import translate as translate
 from .hardware.hosts import connect_hosts as connect_hosts
 from .hardware.shared_output import shared_output as shared_output
 from .metrics.answers import score_answers as score_answers
+from .metrics.questions import score_questions as score_questions
 from .metrics.scores import Scores as Scores
 from .metrics.scores import score as score
 from .report.finetune import write_finetune_report as write_finetune_report
@@ -31,7 +32,7 @@ from .steering.control import Control as Control
 from .steering.control import load_control as load_control
 from .steering.edits import Steering as Steering
 from .steering.edits import overwrite as overwrite
-from .steering.export import export_control as export_control
+from .steering.export.formats import export_control as export_control
 from .steering.generation import generate as generate
 from .steering.generation import stream as stream
 from .steering.generation import stream_text as stream_text
@@ -43,6 +44,7 @@ from .steering.interventions.vectors import load_vector as load_vector
 from .steering.lens import Lens as Lens
 from .steering.lens import logit_lens as logit_lens
 from .steering.log_probs import log_probs as log_probs
+from .steering.measure.relevance import relevance as relevance
 from .steering.methods._registered import register_method as register_method
 from .steering.recipe import Recipe as Recipe
 from .steering.search.find import find_control as find_control

@@ -9,9 +9,10 @@ from langdims_jax.steering.recipe import EXPORT_FORMATS
 
 FLAGS: Flags = {
     "control": (str, "A control file from `langdims find`."),
-    "format": (Choice(EXPORT_FORMATS), "Hooks, or a vector for llama.cpp."),
-    "lang": (str, "Only this language. A GGUF file holds one."),
-    "out": (str, "The .py or .gguf file to write."),
+    "format": (Choice(EXPORT_FORMATS), "Hooks, a vector for llama.cpp, or a PEFT adapter."),
+    "lang": (str, "Only this language. A GGUF file or an adapter holds one."),
+    "out": (str, "The .py or .gguf file, or the adapter's folder."),
+    **{name: options.model_flags()[name] for name in ("model", "revision", "dtype", "mesh")},
 }
 
 
@@ -19,11 +20,14 @@ def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "control", "format", "out")
 
     control = ld.load_control(options.as_path(values.control))
-    out = ld.export_control(control, values.out, values.format, values.lang)
+    model = options.open_model(values) if values.format == "lora" and values.model else None
+    out = ld.export_control(control, values.out, values.format, values.lang, model=model)
     return {"out": str(out), "format": values.format}
 
 
 def render(result: options.Result) -> str:
     if result["format"] == "gguf":
         return f"Give llama.cpp --control-vector {result['out']}."
+    if result["format"] == "lora":
+        return f"{result['out']} is a PEFT adapter, for transformers, vLLM or TGI."
     return f"Import `steer` from {result['out']}, and generate inside `with steer(model):`."

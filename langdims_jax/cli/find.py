@@ -81,6 +81,13 @@ def render(result: options.Result) -> str:
                 best = max(rivals, key=lambda trial: (trial["sentences"], trial["quality"]))
                 line += f" ({best['method']}: {best['quality']:.1f} on {best['sentences']})"
         lines.append(line)
+        if told := (tuned or {}).get("instruction"):
+            verdict = "does better" if told["lead"] < 0 else "does no better"
+            doubt = ", though the gap may be chance" * (abs(told["lead"]) < 2 * told["error"])
+            lines.append(
+                f"  Naming the language in the prompt {verdict} for this model: quality "
+                f"{told['quality']:.1f}{doubt}."
+            )
         for side, lang in (("target", code), ("source", result["source_lang"])):
             names = ("unsteered_perplexity", "perplexity", "kl")
             if None not in (cost := [(found["cost"] or {}).get(f"{side}_{x}") for x in names]):

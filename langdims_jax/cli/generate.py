@@ -15,6 +15,7 @@ FLAGS: Flags = {
     **generations.FLAGS,
     "template": (str, "Put each prompt, or `source`, into plain, paper or this text."),
     "source_lang": (str, "The language that a named template speaks of. Default: the control's."),
+    "system": (str, "A system message, for the prompts that have none."),
     "think": (False, "Let a reasoning model think before it answers."),
     **options.CONTROL,
     **options.decoding_flags(Decoding()),
@@ -34,7 +35,9 @@ def run(values: flags.FlagValues) -> options.Result:
     given["stop"] = [options.with_newlines(text) for text in values.stop or ()]
     decoding = Decoding(**given)
     template = values.template and options.with_newlines(values.template)
-    rows = generations.read_rows(values, ("source", "prompt") if template else ("prompt",))
+    rows = generations.read_rows(
+        values, ("source",) * bool(template) + ("prompt", "messages", "question")
+    )
     can_stream = len(rows) == 1 and not (values.out or values.json or values.log_probs)
     if values.stream and not can_stream:
         raise InputError("--stream prints one prompt's text, without --out, --json or --log_probs.")
@@ -56,6 +59,7 @@ def run(values: flags.FlagValues) -> options.Result:
         source_lang=values.source_lang,
         edits=edits,
         log_probs=values.log_probs,
+        system=values.system and options.with_newlines(values.system),
         chat=values.chat,
         think=values.think,
         allow_other_weights=values.allow_other_weights,
@@ -69,7 +73,7 @@ def run(values: flags.FlagValues) -> options.Result:
         vector or values.log_probs
     ):  # under a key that every stored record has, so that it is compared
         settings["steering"] = [settings["steering"], vector, values.log_probs]
-    return generations.complete_rows(values, rows, model, settings, table.run)
+    return generations.complete_rows(values, table.rows, model, settings, table.run)
 
 
 render = generations.render

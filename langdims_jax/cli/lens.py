@@ -26,12 +26,15 @@ def run(values: flags.FlagValues) -> options.Result:
     picture = out if out.suffix.lower() in _PICTURE_TYPES else out / "lens.png"
     table, prompt = picture.with_suffix(".csv"), options.with_newlines(values.prompt)
 
+    from langdims_jax.data.languages import is_auto
     from langdims_jax.steering.requests import uses_chat
     from langdims_jax.store.record import claim
 
     model = options.open_model(values)
     control = ld.load_control(options.as_path(values.control)) if values.control else None
-    lang = ld.Steering(control.resolve(values.lang), **overrides) if control else values.lang
+    lang = values.lang
+    if control:
+        lang = ld.Steering(lang if is_auto(lang) else control.resolve(lang), **overrides)
     chat, other_weights = uses_chat(control, values.chat), values.allow_other_weights
     settings = {"prompt": prompt, "chat": chat, "control": control and control.digest()}
     edits, vector = options.vector_edits(values)

@@ -24,7 +24,7 @@ COMMANDS = {
     "score": "Score generations: ACC, BLEU, A×B, chrF and the shares of failures.",
     "sweep": "Run steering methods over a grid of settings, and write a report.",
     "lens": "Show each layer's top token at each position of a prompt.",
-    "export": "Write a control as PyTorch hooks, or as a control vector for llama.cpp.",
+    "export": "Write a control as PyTorch hooks, a vector for llama.cpp, or a LoRA adapter.",
     "embed": "Save each layer's mean vector of every sentence of a corpus.",
     "svcca": "Compare two matrices whose rows are the same samples: SVCCA, PWCCA and CKA.",
     "typology": "Measure how WALS features show in a model's sentence vectors.",

@@ -85,7 +85,7 @@ def decoding_flags(usual: Decoding) -> Flags:
 CONTROL: Flags = {
     "chat": (bool, "Use the chat template. Default: as the control did."),
     "control": (str, "A control file from `langdims find`."),
-    "lang": (str, "The language to steer into, unless a row has its own `lang`."),
+    "lang": (str, "The language to steer into, or auto for the user's. A row's own `lang` wins."),
     "vector": (str, "Add this vector: a GGUF file from repeng or llama.cpp, or a .npy array."),
     "vector_layers": (str, "Where, such as 12 or 10:20. Default: --layer, or all that it has."),
     "vector_alpha": (float, "Its factor. Default: --alpha if there is no control, or 1."),

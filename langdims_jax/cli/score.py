@@ -12,7 +12,7 @@ from langdims_jax.cli import options
 from langdims_jax.cli.flag_table import Choice, Flags
 from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError
-from langdims_jax.steering.recipe import TASKS
+from langdims_jax.steering.recipe import JUDGE, TASKS
 
 _LABELS = {
     "acc": "ACC",
@@ -25,6 +25,8 @@ _LABELS = {
     "passed": "passed %",
     "skipped": "skipped %",
     "on_topic": "on topic %",
+    "relevance": "relevance",
+    "steering_score": "harmonic mean",
     "empty": "empty %",
     "looping": "looping %",
     "copied": "copied %",
@@ -41,6 +43,10 @@ FLAGS: Flags = {
     "output_field": ("output", "The field with the model's text."),
     "reference_field": ("reference", "The field with the right translation."),
     "source_field": ("source", "The field to detect copies of; failing that, `prompt`."),
+    "answers": (list, "Files with more gold answers, such as another language's, matched by `id`."),
+    "compare": (list, "Other generations for the same questions, such as the unsteered model's."),
+    "relevance": (False, "With --task=chat, also judge whether answers are about their prompts."),
+    "judge": (JUDGE, "The sentence encoder that does so."),
     "corpus": (str, "Text to identify a language by. Default: the references."),
     "lid_model": (str, "A fastText model such as lid.176.bin. Default: lid.176.ftz."),
 }
@@ -55,7 +61,9 @@ def run(values: flags.FlagValues) -> options.Result:
     from langdims_jax.store.identity import versions
 
     default = language_code(values.lang) if values.lang else None
-    rows, references = _read(values)
+    rows, references = _read(values, values.generations)
+    if values.relevance and values.task != "chat":
+        raise InputError("--relevance judges answers to open prompts; give --task=chat.")
     langs = [row_language(row) or default for row in rows]
     if None in langs:
         raise InputError(f"{rows[langs.index(None)].place} has no `lang`; give --lang.")
@@ -65,7 +73,7 @@ def run(values: flags.FlagValues) -> options.Result:
     reasons = [row.text("finish_reason") for row in rows]
     if all(reasons):
         outputs = list(map(Output, outputs, filter(None, reasons), strict=True))
-    prompts = [row.text("prompt") or "" for row in rows]
+    prompts = [row.text("prompt") or _last_message(row) for row in rows]
     judging = {
         "corpus": values.corpus,
         "lid_model": values.lid_model and options.as_path(values.lid_model),
@@ -78,10 +86,70 @@ def run(values: flags.FlagValues) -> options.Result:
         sources = _column(rows, values["source_field"], several=False)
         scores = ld.score(outputs, codes, references, sources, prompts=prompts, **judging)
     about = {"flags": options.given_flags(values), "versions": versions()}
-    return dataclasses.asdict(scores) | about
+    result = dataclasses.asdict(scores) | _score_questions(values, rows, codes, judging)
+    if values.relevance:
+        from langdims_jax.steering.measure.relevance import with_language_success
+
+        if not all(prompts):
+            raise InputError(f"{rows[prompts.index('')].place} has no `prompt` to judge it by.")
+        found = ld.relevance(outputs, prompts, values.judge).tolist()
+        result |= with_language_success(scores.passed, found)
+    return result | about
 
 
-def _read(values: flags.FlagValues) -> tuple[list[Row], list[Any] | None]:
+def _last_message(row: Row) -> str:
+    from langdims_jax.data.conversations import last_message
+    from langdims_jax.data.prompts import row_prompt
+
+    is_asked = row.value("messages") or row.value("question")
+    return last_message(row_prompt(row, "prompt", False)) if is_asked else ""
+
+
+def _score_questions(
+    values: flags.FlagValues, rows: Sequence[Row], codes: Sequence[str], judging: dict[str, Any]
+) -> options.Result:
+    """Nothing, unless there are gold answers."""
+    from langdims_jax.data.gold import by_id, gold_answers
+    from langdims_jax.data.prompts import read_columns
+
+    field, golds = values.output_field, list(map(gold_answers, rows))
+    if field.casefold() in ("answer", "answers"):  # that column holds the outputs themselves
+        golds = [[] for _ in rows]
+    for file in values.answers or ():
+        more = by_id(read_columns(options.as_path(file), ["id", "answer"]))
+        for own, row in zip(golds, rows, strict=True):
+            if (key := row.required_text("id")) not in more:
+                raise InputError(f"{file} has no question with the `id` of {row.place}.")
+            own += gold_answers(more[key])
+    if not any(golds):
+        if values.compare:
+            raise InputError("--compare needs gold answers, in a column `answer` or in --answers.")
+        return {}
+    baselines = {}
+    for file in values.compare or ():
+        others = _read(values, file)[0]
+        if list(map(gold_answers, others)) != list(map(gold_answers, rows)) or len(others) != len(
+            rows
+        ):
+            raise InputError(f"{file} does not hold the same questions in the same order.")
+        baselines[file] = [row.required_text(field) for row in others]
+    outputs = [row.required_text(field) for row in rows]
+    found = ld.score_questions(outputs, codes, golds, baselines=baselines, **judging)
+
+    def plain(estimates: dict[str, Any]) -> options.Result:
+        ends = ("", "_low", "_high")
+        return {
+            f"{x}{end}": n for x, own in estimates.items() for end, n in zip(ends, own, strict=True)
+        }
+
+    own_scores = plain({"correct": found.correct, "both_right": found.both_right})
+    return own_scores | {
+        "questions": found.n,
+        "baselines": {x: plain(y) for x, y in found.baselines.items()},
+    }
+
+
+def _read(values: flags.FlagValues, name: str) -> tuple[list[Row], list[Any] | None]:
     """The rows, and the references of each if they have files of their own."""
     from langdims_jax.data.formats.records import read_json
     from langdims_jax.data.prompts import has_header, read_columns
@@ -90,7 +158,7 @@ def _read(values: flags.FlagValues) -> tuple[list[Row], list[Any] | None]:
     from langdims_jax.store.generations import is_unfinished
     from langdims_jax.store.record import record_path
 
-    path, field = options.as_path(values.generations), values.output_field
+    path, field = options.as_path(name), values.output_field
     files = list(map(options.as_path, values.references or ()))
     if is_unfinished(path):
         raise InputError(f"{path} is unfinished. Run its generate command again to complete it.")
@@ -126,11 +194,17 @@ def _column(rows: Sequence[Row], flag: flags.Flag, several: bool = True) -> list
 def render(result: options.Result) -> str:
     known = [key for key in _LABELS if result.get(key) is not None]
     lines = [
-        f"{'outputs':<12}{result['n']:>7}",
-        *(f"{_LABELS[k]:<12}{result[k]:7.2f}" for k in known),
+        f"{'outputs':<13}{result['n']:>7}",
+        *(f"{_LABELS[k]:<13}{result[k]:7.2f}" for k in known),
         f"The language was identified by {result['identifier']}.",
     ]
-    if result.get("bleu", 0) is None:
+    if "both_right" in result:
+        shares = "right answer {correct:.1f}; right language too {both_right:.1f} "
+        shares += "({both_right_low:.1f} to {both_right_high:.1f})"
+        lead = ". The outputs lead it by {lead:+.1f} ({lead_low:+.1f} to {lead_high:+.1f})."
+        lines.append(f"Of {result['questions']} questions: {shares.format(**result)}.")
+        lines += [f"{x}: {(shares + lead).format(**y)}" for x, y in result["baselines"].items()]
+    elif result.get("bleu", 0) is None:
         lines.append("BLEU and chrF need references; give --references or --reference_field.")
     elif result.get("unreferenced"):
         lines.append(f"BLEU and chrF leave out {result['unreferenced']} rows with no reference.")

@@ -25,19 +25,25 @@ _NUMBER_AXES = {
     "neuron_alphas": (float, "The neuron methods' alphas. Default: 1, or around that."),
 }
 _SHOWN_ROWS = 30
+_OF_REQUESTS = (
+    {"acc": "ACC", "correct": "right answer", "both_right": "both right"},
+    {"acc": "ACC", "relevance": "relevance", "steering_score": "harmonic mean"},
+)
 
 
 FLAGS: Flags = {
     **options.model_flags(),
     **recipe_flags.flags_with(template="paper"),
     "out": (str, "The folder for results.csv, generations.jsonl and report.html."),
-    "test": (list, "Corpora, tables, flores200, iwslt17, wmt or other sacrebleu sets."),
+    "test": (list, "Corpora, tables, questions, flores200, iwslt17, wmt or other sacrebleu sets."),
     "test_sentences": (int, "From each set. Default: 100 of a public one, else all."),
     "validation": (list, "Sets to choose settings on. Default: held out of the corpus."),
     "source_field": (Task.source_field, "A test table's column for {source}."),
     "reference_field": (Task.reference_field, "A test table's column of right answers."),
     "lid_model": (str, "A fastText model such as lid.176.bin. Default: lid.176.ftz."),
     "cost_sentences": (Task.cost_sentences, "Test sentences for perplexity and KL. 0 is none."),
+    "ask_in_source": (False, "Ask a folder's questions in the source language, not the target."),
+    "judge": (Task.judge, "The sentence encoder for the relevance of answers to open prompts."),
     "methods": (list, f"Default: all of {', '.join(method_names())}."),
     "settings": (list, "parallel, monolingual. Default: parallel; with all methods, both."),
     "setting": (Alias("settings"), ""),
@@ -104,16 +110,17 @@ def render(result: options.Result) -> str:
 
     used = {key for row in result["results"] for key in row if row[key] is not None}
     columns = [key for key in (*Cell._fields, "n") if key in used]
+    scores = next((x for x in _OF_REQUESTS if x.keys() <= used), HEADLINE)
     rows = [
         [
             *("" if row[key] is None else str(row[key]) for key in columns),
-            *(f"{row[key]:.1f}" for key in HEADLINE),
+            *(f"{row[key]:.1f}" for key in scores),
         ]
         for row in result["results"]
     ]
     lines = []
     if 0 < len(rows) <= _SHOWN_ROWS:
-        rows.insert(0, [*columns, *HEADLINE.values()])
+        rows.insert(0, [*columns, *scores.values()])
         lines = options.aligned(rows)
     return "\n".join(
         [*lines, f"{len(result['results'])} settings are tested. See {result['report']}."]

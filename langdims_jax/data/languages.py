@@ -10,6 +10,7 @@ from langcodes.data_dicts import LIKELY_SUBTAGS
 from langdims_jax.errors import InputError
 
 ENGLISH = "en"
+AUTO_LANG = "auto"  # stands for the language that the user writes in
 _FLORES_101 = {"zho_simpl": "zh", "zho_trad": "zh-hant"}
 _CODE = re.compile(r"[a-z]{2,3}([-_]([a-z]{4}|[a-z]{2}|\d{3})){0,2}")
 _VARIETY = re.compile(r"_[a-z]{4}\d{4}$")  # a Glottocode, as in FLORES+'s cat_Latn_vale1252
@@ -17,6 +18,10 @@ _VARIETY = re.compile(r"_[a-z]{4}\d{4}$")  # a Glottocode, as in FLORES+'s cat_L
 _PLAIN_NAMES = frozenset("src tgt trg ref hyp in out dev val raw txt".split())  # noqa: SIM905
 # The variety that stands for a language in FLORES, where the two have different codes.
 _STAND_INS = {"no": "nb", "ps": "pbt", "qu": "quy", "ff": "fuv", "tl": "fil", "tmh": "taq"}
+
+
+def is_auto(name: object) -> bool:
+    return str(name).strip().casefold() == AUTO_LANG
 
 
 def language_code(name: str) -> str:

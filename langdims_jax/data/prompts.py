@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from langdims_jax.data.languages import closest_names, language_code
+from langdims_jax.data.conversations import AnyPrompt, as_prompt, from_cell
+from langdims_jax.data.gold import question_prompt
+from langdims_jax.data.languages import AUTO_LANG, closest_names, is_auto, language_code
 from langdims_jax.data.rows import HEADER_SEARCH_ROWS, HeaderScore, Row, same_name
 from langdims_jax.data.tables import is_table, read_table
 from langdims_jax.data.text import read_lines, stream_lines
@@ -39,9 +41,24 @@ def read_columns(path: Path, columns: Sequence[str], lang: str | None = None) ->
     return list(read_table(path, _score(columns, lang), wanted))
 
 
-def row_language(row: Row) -> str | None:
+def row_prompt(row: Row, column: str, with_system: bool) -> AnyPrompt:
+    """Under `column`; or else the row's `messages`, or its `question` after any `context`."""
+    system, messages = row.text("system") if with_system else None, row.value("messages")
+    if not (text := row.text(column)) and not messages:
+        text = question_prompt(row) or row.required_text(column)
+    try:
+        if text is not None and not text.strip() and not messages:
+            raise InputError(f"the {column} is empty.")
+        return as_prompt(text or from_cell(messages), system and system.strip())
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from error
+
+
+def row_language(row: Row, may_be_auto: bool = False) -> str | None:
     """The code of the row's `lang`, if it has one."""
     name = (row.text("lang") or "").strip()
+    if may_be_auto and is_auto(name):
+        return AUTO_LANG
     try:
         return language_code(name) if name else None
     except InputError as error:

@@ -56,7 +56,7 @@ class FastText:
         return label.removeprefix(_PREFIX), probability
 
 
-_load_fasttext = functools.cache(FastText)
+load_fasttext = functools.cache(FastText)
 
 
 class Identifier:
@@ -72,7 +72,7 @@ class Identifier:
         sentences: Sequence[str] = (),
         lid_model: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._fasttext = _load_fasttext(os.fspath(lid_model) if lid_model else None)
+        self._fasttext = load_fasttext(os.fspath(lid_model) if lid_model else None)
         self.code, self.name = code, self._fasttext.name
         self._label = self._fasttext.label(code)
         self._profile: _Profile | None = None

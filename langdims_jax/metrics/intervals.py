@@ -10,7 +10,7 @@ from jaxtyping import Float, UInt8
 from langdims_jax.metrics.scores import Counts, headline
 
 DRAWS = 1000
-_SHARES = ("acc", "terms")
+_SHARES = ("acc", "terms", "correct", "both_right")
 _Z = 1.96
 
 

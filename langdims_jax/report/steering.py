@@ -11,6 +11,7 @@ from langdims_jax.data.languages import language_name
 from langdims_jax.metrics.intervals import Bootstrap, Estimate
 from langdims_jax.metrics.scores import HEADLINE, Scores, pool
 from langdims_jax.report import steering_figures as figures
+from langdims_jax.report.answers import answer_columns
 from langdims_jax.report.cost import CostPoint, cost_pictures
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import write_page
@@ -20,6 +21,7 @@ from langdims_jax.steering.search.grid import Cell
 from langdims_jax.steering.sweeps.analyses import points
 from langdims_jax.steering.sweeps.folder import REPORT, SweepFolder
 from langdims_jax.steering.sweeps.results import OVERALL, TableRow, mean_cost, table
+from langdims_jax.steering.sweeps.task import TRANSLATIONS
 from langdims_jax.steering.templates import template_text
 
 _SAMPLE_SENTENCES, _SAMPLE_SETTINGS = 3, 16
@@ -44,11 +46,16 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
     # Differences from one setting of several would invite picking it on the test set.
     papers = list(itertools.islice(table(folder, with_setting=True), 3))
     is_single = folder.selects or len({row.key.setting for row in papers}) == len(papers)
+    is_single &= folder.kind == TRANSLATIONS
     baseline = papers[0] if papers and is_single and OVERALL in papers[0].scores else None
     costs, source = folder.costs, language_name(settings["source_lang"])
-    rows = [_row(folder, row, baseline, mean_cost(costs, row.cells)) for row in table(folder)]
+    tabled = list(table(folder))
+    rows = [_row(folder, row, baseline, mean_cost(costs, row.cells)) for row in tabled]
+    answers = answer_columns(folder, tabled)
     codes = [code for code in record["test_sizes"] if any(code in row.scores for row in rows)]
-    found = {split: points(folder, split) for split in (TEST, VALIDATION)}
+    found = {
+        split: points(folder, split) * (folder.kind == TRANSLATIONS) for split in (TEST, VALIDATION)
+    }
     with house_style():
         priced = [CostPoint(x.label, x.overall["acc"][0], x.cost) for x in rows if x.overall]
         cost_figures = list(cost_pictures(priced, source))
@@ -75,6 +82,9 @@ def write_report(sweep: SweepFolder | str | os.PathLike[str]) -> Path:
         sections=sections,
         cost_figures=cost_figures,
         source=source,
+        answers=list(zip(rows, answers, strict=True)),
+        answer_headings=list(dict.fromkeys(itertools.chain(*sorted(answers, key=len)[::-1]))),
+        has_references=folder.kind == TRANSLATIONS,
         samples=[sample for code in codes for sample in _samples(folder, rows, code)],
         record=json.dumps(
             {"settings": settings, "runs": record["runs"]}, indent=1, ensure_ascii=False

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
+from langdims_jax.data.conversations import AnyPrompt, last_message
 from langdims_jax.errors import InputError
 from langdims_jax.hardware import devices as hardware
 from langdims_jax.hardware import hosts
@@ -169,7 +170,7 @@ class LanguageModel(Model):
 
     def encode(
         self,
-        texts: Sequence[str],
+        texts: Sequence[AnyPrompt],
         chat: bool = False,
         places: Sequence[str] | None = None,
         think: bool = False,
@@ -178,7 +179,7 @@ class LanguageModel(Model):
         encoded = self.tokenizer.encode(texts, chat, think)
         for index, (text, tokens) in enumerate(zip(texts, encoded, strict=True)):
             place = places[index] if places else f"Prompt {index + 1}"
-            self.require_readable(tokens, f"{place}: the text {text[:30]!r}")
+            self.require_readable(tokens, f"{place}: the text {last_message(text)[:30]!r}")
         return encoded
 
     def tokens_of(self, text: str, lang: str | None) -> Sequence[int]:

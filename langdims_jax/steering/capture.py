@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from langdims_jax.data.conversations import GivenPrompt
 from langdims_jax.errors import InputError
 from langdims_jax.hardware import hosts
 from langdims_jax.hardware.host_memory import available_bytes
@@ -17,7 +18,7 @@ from langdims_jax.runtime.states.capturing import POOLINGS, Captured, Probe, cap
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.interventions.tables import Edits
 from langdims_jax.steering.recipe import require_choice
-from langdims_jax.steering.requests import Lang, as_asked, specs_for, steered_requests, uses_chat
+from langdims_jax.steering.requests import Lang, steer_prompts, steered_requests
 
 _PIECE_TEXTS = 256
 
@@ -28,7 +29,7 @@ class _Capture:
     def __init__(
         self,
         model: LanguageModel,
-        texts: str | Sequence[str],
+        texts: GivenPrompt | Sequence[GivenPrompt],
         control: Control | None = None,
         lang: Lang | Sequence[Lang] = None,
         *,
@@ -39,18 +40,17 @@ class _Capture:
         chat: bool | None = None,
         allow_other_weights: bool = False,
     ) -> None:
-        config, texts = model.config, [texts] if isinstance(texts, str) else texts
+        config = model.config
         if layers is None:
             layers = range(str(site).lower() != "residual", config.layers + 1)
         if not (listed := list(layers) if isinstance(layers, Iterable) else [layers]):
             raise InputError("layers is empty.")
         require_choice("pooling", pooling or POOLINGS[0], POOLINGS)
         self._model, self._probe = model, Probe(site_named(site, listed, config), listed, pooling)
-        specs = specs_for(model, len(texts), control, lang, allow_other_weights)
-        asked = list(map(as_asked, texts, specs, strict=True))
-        tokens = model.encode(asked, uses_chat(control, chat))
+        asked, specs, chat = steer_prompts(model, texts, control, lang, chat, allow_other_weights)
+        tokens = model.encode(asked, chat)
         self._edit, self._requests = steered_requests(
-            config, tokens, specs, [0] * len(texts), edits
+            config, tokens, specs, [0] * len(tokens), edits
         )
         rows = len(tokens) if pooling else sum(map(len, tokens))
         self.bytes = 4 * math.prod([rows, len(listed), self._probe.site.size(config)])
@@ -77,7 +77,7 @@ class _Capture:
 
 def capture(
     model: LanguageModel,
-    texts: str | Sequence[str],
+    texts: GivenPrompt | Sequence[GivenPrompt],
     control: Control | None = None,
     lang: Lang | Sequence[Lang] = None,
     **options: Any,
@@ -103,7 +103,7 @@ def capture(
 
 def stream_states(
     model: LanguageModel,
-    texts: str | Sequence[str],
+    texts: GivenPrompt | Sequence[GivenPrompt],
     control: Control | None = None,
     lang: Lang | Sequence[Lang] = None,
     **options: Any,

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from langdims_jax.data.conversations import GivenPrompt
 from langdims_jax.data.text import THINK
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.completing import complete
@@ -13,7 +14,7 @@ from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.replicas import all_outputs
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.interventions.tables import Edits
-from langdims_jax.steering.requests import Lang, as_asked, specs_for, steered_requests, uses_chat
+from langdims_jax.steering.requests import Lang, steer_prompts, steered_requests
 from langdims_jax.store.generations import Output
 from langdims_jax.store.identity import digest
 
@@ -24,22 +25,24 @@ class Job:
     def __init__(
         self,
         model: LanguageModel,
-        prompts: Sequence[str],
+        given: GivenPrompt | Sequence[GivenPrompt],
         control: Control | None = None,
         lang: Lang | Sequence[Lang] = None,
         decoding: Decoding | None = None,
         *,
         edits: Edits = None,
         log_probs: bool = False,
+        system: str | None = None,
         chat: bool | None = None,
         think: bool = False,
         allow_other_weights: bool = False,
         places: Sequence[str] | None = None,
     ) -> None:
         self._model, self._decoding = model, decoding or Decoding()
-        self.chat, self.think = uses_chat(control, chat) or think, think
-        specs = specs_for(model, len(prompts), control, lang, allow_other_weights)
-        prompts = [as_asked(*pair) for pair in zip(prompts, specs, strict=True)]
+        asked = steer_prompts(
+            model, given, control, lang, think or chat, allow_other_weights, system
+        )
+        (prompts, specs, self.chat), self.think = asked, think
         limits = [self._decoding.max_new_tokens] * len(prompts)
         encoded = model.encode(prompts, self.chat, places, think)
         # Where the template opens the reasoning, the output repeats that, so scores can skip it.
@@ -48,7 +51,7 @@ class Job:
         self._edit, requests = steered_requests(model.config, encoded, specs, limits, edits)
 
         self.requests: list[Request] = []
-        repeats = collections.Counter[str]()
+        repeats = collections.Counter[object]()
         for prompt, request in zip(prompts, requests, strict=True):
             # Seeded by the text, so order does not matter, yet a repeated prompt is drawn afresh.
             repeats[prompt] += 1
@@ -77,13 +80,14 @@ class Job:
 
 def stream(
     model: LanguageModel,
-    prompts: str | Sequence[str],
+    prompts: GivenPrompt | Sequence[GivenPrompt],
     control: Control | None = None,
     lang: Lang | Sequence[Lang] = None,
     decoding: Decoding | None = None,
     *,
     edits: Edits = None,
     log_probs: bool = False,
+    system: str | None = None,
     chat: bool | None = None,
     think: bool = False,
     batch_size: int | None = None,
@@ -92,9 +96,12 @@ def stream(
     """Yields each prompt's index and output as it finishes.
 
     Args:
+        prompts: texts, or lists of messages with a `role` and a `content`.
         control: from `find_control` or `load_control`. Without one, nothing is steered.
         lang: a language or a `Steering` for all prompts, or a list with one for each, in which None
-            leaves a prompt unsteered. A control with a single language needs none.
+            leaves a prompt unsteered. A control with a single language needs none. "auto" is the
+            language of the last user message.
+        system: a system message for the prompts that have none.
         edits: a list of edits for all prompts, or a list with such a list for each.
         log_probs: give each output its `tokens` and their `log_probs`, which are the model's own,
             before any penalty or temperature.
@@ -106,12 +113,13 @@ def stream(
     """
     job = Job(
         model,
-        [prompts] if isinstance(prompts, str) else prompts,
+        prompts,
         control,
         lang,
         decoding,
         edits=edits,
         log_probs=log_probs,
+        system=system,
         chat=chat,
         think=think,
         allow_other_weights=allow_other_weights,
@@ -121,7 +129,7 @@ def stream(
 
 def stream_text(
     model: LanguageModel,
-    prompt: str,
+    prompt: GivenPrompt,
     control: Control | None = None,
     lang: Lang = None,
     decoding: Decoding | None = None,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from langdims_jax.data.conversations import GivenPrompt
 from langdims_jax.errors import require_range
 from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.sites import Site
@@ -16,7 +17,7 @@ from langdims_jax.runtime.states.reading import read, require_finite
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import EditSpec, Steering
 from langdims_jax.steering.interventions.tables import Edits
-from langdims_jax.steering.requests import as_asked, specs_for, steered_requests, uses_chat
+from langdims_jax.steering.requests import steer_prompts, steered_requests
 
 
 class Lens(NamedTuple):
@@ -31,7 +32,7 @@ class Lens(NamedTuple):
 
 def logit_lens(
     model: LanguageModel,
-    prompt: str,
+    prompt: GivenPrompt,
     control: Control | None = None,
     lang: str | Steering | None = None,
     *,
@@ -43,8 +44,8 @@ def logit_lens(
     """The top token and its probability at every layer, for all positions or the `last` few."""
     if last is not None:
         require_range("last", last, 1)
-    (spec,) = specs_for(model, 1, control, lang, allow_other_weights)
-    (tokens,) = model.encode([as_asked(prompt, spec)], uses_chat(control, chat))
+    asked, (spec,), chat = steer_prompts(model, [prompt], control, lang, chat, allow_other_weights)
+    (tokens,) = model.encode(asked, chat)
     return look_through(model, tokens, spec, last, edits)
 
 

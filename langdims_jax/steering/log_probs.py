@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from langdims_jax.data.conversations import GivenPrompt, each_prompt
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.states.likelihood import likelihoods
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.interventions.tables import Edits
-from langdims_jax.steering.requests import Lang, as_asked, specs_for, steered_requests, uses_chat
+from langdims_jax.steering.requests import Lang, steer_prompts, steered_requests
 
 
 def log_probs(
     model: LanguageModel,
-    prompts: str | Sequence[str],
+    prompts: GivenPrompt | Sequence[GivenPrompt],
     continuations: str | Sequence[str],
     control: Control | None = None,
     lang: Lang | Sequence[Lang] = None,
@@ -36,21 +37,21 @@ def log_probs(
             the output.
     """
     continuations = [continuations] if isinstance(continuations, str) else list(continuations)
-    prompts = [prompts] * len(continuations) if isinstance(prompts, str) else prompts
+    if (listed := each_prompt(prompts)) is not prompts:
+        prompts = [*listed] * len(continuations)
     if len(prompts) != len(continuations):
         raise InputError(
             f"There are {len(prompts)} prompts but {len(continuations)} continuations."
         )
-    specs = specs_for(model, len(prompts), control, lang, allow_other_weights)
-    asked = list(map(as_asked, prompts, specs, strict=True))
-    heads, tails = _tokenise(model, asked, continuations, uses_chat(control, chat))
+    asked, specs, chat = steer_prompts(model, prompts, control, lang, chat, allow_other_weights)
+    heads, tails = _tokenise(model, asked, continuations, chat)
     edit, requests = steered_requests(model.config, heads, specs, list(map(len, tails)), edits)
     found = [each.log_probs for each in likelihoods(model, requests, tails, edit)]
     return found if per_token else np.array([each.sum(dtype=np.float64) for each in found])
 
 
 def _tokenise(
-    model: LanguageModel, prompts: Sequence[str], continuations: Sequence[str], chat: bool
+    model: LanguageModel, prompts: Sequence[Any], continuations: Sequence[str], chat: bool
 ) -> tuple[list[list[int]], list[list[int]]]:
     """The two are tokenised as one text, as the model met them in training. A token that spans the
     seam counts as the continuation's."""

@@ -1,12 +1,14 @@
 """Generates for the rows of a prompt table, and returns or writes them with their outputs."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from langdims_jax.data.languages import ENGLISH, language_code
-from langdims_jax.data.prompts import row_language
-from langdims_jax.data.rows import Row
+from langdims_jax.data.conversations import AnyPrompt, rewritten
+from langdims_jax.data.languages import AUTO_LANG, ENGLISH, is_auto, language_code
+from langdims_jax.data.prompts import row_language, row_prompt
+from langdims_jax.data.rows import Row, same_name
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
@@ -38,22 +40,37 @@ class PromptTable:
         names_language = template is not None and "{language}" in template_text(template)
         if lang and not control and not names_language:
             raise InputError("A language was given, but no control to steer with.")
-        default = language_code(lang) if lang else None
-        codes = [
-            _language(row, default, control) if control or names_language else None for row in rows
-        ]
+        default = lang and (AUTO_LANG if is_auto(lang) else language_code(lang))
         source_lang = source_lang or (control.source_lang if control else ENGLISH)
         text = template and template_text(template, source_lang)
+        # Outside the chat template, or where a template takes it, `system` is a column like any.
+        with_system = options.get("chat") is not False and "{system}" not in (text or "")
         if text and control and any(each.template for each in control.languages.values()):
             text = "{source}"  # the control brings its own prompt
-        prompts = [_prompt(row, text, code) for row, code in zip(rows, codes, strict=True)]
-        steerings = [Steering(code, **overrides) if control and code else None for code in codes]
+        self.rows, prompts, steerings = list(rows), list[AnyPrompt](), list[Steering | None]()
+        for index, row in enumerate(rows):
+            column = "source" if text and row.text("source") is not None else "prompt"
+            prompt = row_prompt(row, column, with_system)
+            code = _language(row, default, control) if control or names_language else None
+            steerings.append(Steering(code, **overrides) if control and code else None)
+            if code == AUTO_LANG:  # the output says what was found, for `score`
+                from langdims_jax.metrics.user_language import user_language  # it loads fastText
+
+                code = user_language(prompt) or language_code(source_lang)
+                fields = {name: x for name, x in row.fields.items() if not same_name(name, "lang")}
+                self.rows[index] = row._replace(fields=fields | {"lang": code})
+            if text:
+                own = template_fields(text, row)
+                prompt = rewritten(
+                    prompt, functools.partial(fill_template, text, lang=code, fields=own)
+                )
+            prompts.append(prompt)
         places = [row.place for row in rows]
         self.job = Job(model, prompts, control, steerings, decoding, places=places, **options)
         self.settings = {
             **dataclasses.asdict(decoding),
             "prompts": digest([[row.fields for row in rows], prompts]),
-            "chat": self.job.chat,
+            "chat": [True, options["system"]] if options.get("system") else self.job.chat,
             "think": self.job.think,
             "control": control and control.digest(),
             "steering": digest([each and dataclasses.astuple(each) for each in steerings]),
@@ -64,18 +81,8 @@ class PromptTable:
 
 
 def _language(row: Row, default: str | None, control: Control | None) -> str | None:
-    code = row_language(row) or default
+    code = row_language(row, may_be_auto=True) or default or None
     try:
-        return control.resolve(code) if control else code
+        return control.resolve(code) if control and code != AUTO_LANG else code
     except InputError as error:
         raise InputError(f"{row.place}: {error}") from error
-
-
-def _prompt(row: Row, template: str | None, code: str | None) -> str:
-    column = "source" if template and row.text("source") is not None else "prompt"
-    text = row.required_text(column)
-    if not text.strip():
-        raise InputError(f"{row.place}: the {column} is empty.")
-    if not template:
-        return text
-    return fill_template(template, text, code, fields=template_fields(template, row))

@@ -11,16 +11,17 @@ from langdims_jax.steering.templates import template_text
 
 AUTO = "auto"
 TASKS = ("translate", "chat")
-EXPORT_FORMATS = ("pytorch", "gguf")
+EXPORT_FORMATS = ("pytorch", "gguf", "lora")
 SETTINGS = ("parallel", "monolingual")
 POSITIONS = ("both", "prompt", "output")
 SITES = ("residual", "pre_mlp")
+JUDGE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"  # of relevance
 COST_SENTENCES = 16  # of each language, on which the cost of steering is measured
 MAX_ALPHA = 1_000_000  # far past any use, and short of overflow
 _CHAT_TEMPLATES = {"template": "{source}", "named_template": "{source}\nAnswer in {language}."}
 _CHAT_DECODING = Decoding(max_new_tokens=48, repetition_penalty=1.1)
 _NOT_IN_EVERY_METHOD = (  # noqa: SIM905
-    "setting layer anchor positions site final_site barred pool_first_token edit_first_token"
+    "setting layer k anchor positions site final_site barred pool_first_token edit_first_token"
 ).split()
 
 
@@ -34,8 +35,8 @@ class Recipe:
     """What is left as None follows from the method, the model and the corpus, or is tuned.
 
     Attributes:
-        method: a method's name, or "auto" for the better of "distilled" and "paper" on held-out
-            sentences. Only those compete that have every choice given, such as a layer.
+        method: a method's name, or "auto" for the best of "distilled", "paper" and "diffmean" on
+            held-out sentences. A choice that "distilled" lacks, such as a layer, selects "paper".
         setting: "parallel" compares with the source language, "monolingual" with the anchor layer.
             The default is parallel if the corpus has the source language.
         k: how many dimensions to overwrite, by default a tenth of the width; or how many neurons.
@@ -119,7 +120,7 @@ class Recipe:
                 f"A {self.task} control is {usual[0]}, and that method has no "
                 f"{self.lacked_by(usual[0])[0]}. Leave it out, or name another method."
             )
-        return able
+        return able if able[0] == usual[0] else able[:1]
 
     def lacked_by(self, method: str) -> list[str]:
         """The choices that were made, and that it does not have."""

@@ -1,8 +1,20 @@
 """How each prompt is steered, and the requests that say so to the engine."""
 
+import collections
+import dataclasses
+import functools
+import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from langdims_jax.data.languages import language_code
+from langdims_jax.data.conversations import (
+    AnyPrompt,
+    GivenPrompt,
+    as_prompt,
+    each_prompt,
+    rewritten,
+)
+from langdims_jax.data.languages import closest_names, is_auto, language_code, language_name
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.sites import Intervention, Site
@@ -15,11 +27,58 @@ from langdims_jax.steering.recipe import MAX_ALPHA, POSITIONS, require_choice
 from langdims_jax.steering.templates import fill_template
 
 Lang = str | Steering | None
+logger = logging.getLogger(__name__)
+
+
+class SteeredPrompts(NamedTuple):
+    prompts: list[AnyPrompt]  # as a control may have rewritten them
+    specs: list[EditSpec | None]
+    chat: bool
+
+
+def steer_prompts(
+    model: LanguageModel,
+    given: GivenPrompt | Sequence[GivenPrompt],
+    control: Control | None,
+    lang: Lang | Sequence[Lang],
+    chat: bool | None,
+    allow_other_weights: bool,
+    system: str | None = None,
+) -> SteeredPrompts:
+    prompts = [as_prompt(each, system) for each in each_prompt(given)]
+    if converses := not all(isinstance(each, str) for each in prompts):
+        if chat is False:
+            raise InputError("Messages and a system prompt need the chat template.")
+        chat = converses
+    if control and lang is not None:
+        langs = [lang] * len(prompts) if isinstance(lang, str | Steering) else list(lang)
+        lang = _without_auto(langs, prompts, control) if len(langs) == len(prompts) else langs
+    specs = specs_for(model, len(prompts), control, lang, allow_other_weights)
+    asked = list(map(_as_asked, prompts, specs, strict=True))
+    return SteeredPrompts(asked, specs, uses_chat(control, chat))
 
 
 def uses_chat(control: Control | None, chat: bool | None) -> bool:
     """Unless told otherwise, prompts take the form that the control was found on."""
     return bool(control and control.chat) if chat is None else chat
+
+
+def _without_auto(
+    langs: Sequence[Lang], prompts: Sequence[AnyPrompt], control: Control
+) -> list[Lang]:
+    """A prompt is left unsteered if the control lacks its language."""
+    resolved, lacking = list(langs), collections.Counter[str]()
+    for index, each in enumerate(langs):
+        if each and is_auto((steering := Steering(each) if isinstance(each, str) else each).lang):
+            from langdims_jax.metrics.user_language import user_language  # it loads fastText
+
+            code = user_language(prompts[index]) or control.source_lang
+            held = next(iter(closest_names(code, control.languages)), None)
+            resolved[index] = held and dataclasses.replace(steering, lang=held)
+            lacking[language_name(code)] += not held and code != control.source_lang
+    for name, count in (+lacking).items():
+        logger.warning("The control has no %s, so %d prompts in it are not steered.", name, count)
+    return resolved
 
 
 def specs_for(
@@ -62,10 +121,10 @@ def resolve(steering: Steering, control: Control) -> EditSpec:
     return EditSpec(language, site, layer, alpha, positions, control.edit_first_token)
 
 
-def as_asked(prompt: str, spec: EditSpec | None) -> str:
+def _as_asked(prompt: AnyPrompt, spec: EditSpec | None) -> AnyPrompt:
     """A control of the `named` method steers by rewriting the prompt."""
     template = spec and spec.language.template
-    return fill_template(template, prompt) if template else prompt
+    return rewritten(prompt, functools.partial(fill_template, template)) if template else prompt
 
 
 def steered_requests(

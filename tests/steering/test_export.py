@@ -5,6 +5,7 @@ import sys
 
 import gguf
 import numpy as np
+import peft
 import pytest
 
 import langdims_jax as ld
@@ -114,3 +115,36 @@ def test_the_hooks_take_names_padded_passes_and_blocks_that_give_tuples(
     ):
         found = model(**padded).logits[1, -len(expected) :].detach().numpy()
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_a_lora_adapter_stands_in_for_an_added_vector(cli, refused, tiny_folder, control, tmp_path):
+    # A constant MLP unit makes an exact fit possible, where a real model has many nearly so.
+    base = Oracle(make_checkpoint(folder := tmp_path / "base", mlp_bias=True))
+    for layer in (base.model.model.layers[1].mlp.gate_proj, base.model.model.layers[1].mlp.up_proj):
+        layer.weight.data[0], layer.bias.data[0] = 0, 3
+    base.model.save_pretrained(folder, max_shard_size="200KB")
+    model = ld.load_model(folder, dtype="float32", mesh=1)
+    recipe = ld.Recipe("diffmean", layer=2, alpha=3, sentences=4, edit_first_token=True)
+    (adding := ld.find_control(model, "sample", "fr", recipe)).save(tmp_path / "adds")
+    command = (
+        "export",
+        "--format=lora",
+        "--lang=fr",
+        f"--out={tmp_path}/lora",
+        "--dtype=float32",
+        "--mesh=1",
+    )
+    assert "give the model" in refused(*command, f"--control={tmp_path}/adds")
+    assert "does not fit" in refused(
+        *command, f"--control={tmp_path}/adds", f"--model={tiny_folder}"
+    )
+    control.save(tmp_path / "overwrites")
+    assert "overwrites" in refused(
+        *command, f"--control={tmp_path}/overwrites", f"--model={tiny_folder}"
+    )
+    cli(*command, f"--control={tmp_path}/adds", f"--model={folder}")
+
+    decoding, plain = ld.Decoding(12), ld.generate(model, PROMPTS, decoding=ld.Decoding(12))
+    base.model = peft.PeftModel.from_pretrained(base.model, tmp_path / "lora")
+    adapted = [base.generate(prompt, max_new_tokens=12) for prompt in PROMPTS]
+    assert plain != adapted == ld.generate(model, PROMPTS, adding, decoding=decoding)

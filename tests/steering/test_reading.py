@@ -82,7 +82,7 @@ def test_on_two_split_copies(tiny_folder, tiny, oracle, monkeypatch):
         (lambda x: ld.log_probs(x, "a", " b" * 2000), "too long"),
         (lambda x: ld.capture(x, "a", layers=[5]), "from 0 to 4"),
         (lambda x: ld.capture(x, "a", pooling="max"), "mean, last"),
-        (lambda x: ld.capture(x, [None]), "must be a string"),
+        (lambda x: ld.capture(x, [None]), "A prompt is a text"),
     ],
 )
 def test_bad_input_is_refused(call, cause, tiny):

@@ -26,7 +26,9 @@ def read_json(path: Path) -> Iterator[Row]:
         found: Any = ((n, _parsed(path, n, line)) for n, line in itertools.chain(start, lines))
     else:
         whole = _parsed(path, 1, "".join(table_lines(path)))
-        if isinstance(whole, dict):
+        if isinstance(whole, dict) and (questions := _squad_questions(path, whole)):
+            whole = questions
+        elif isinstance(whole, dict):
             lists = [x for x in whole.values() if isinstance(x, list) and x and type(x[0]) is dict]
             whole = lists[0] if len(lists) == len(whole) == 1 else [whole]
         found = enumerate(whole if isinstance(whole, list) else [whole], 1)
@@ -34,6 +36,27 @@ def read_json(path: Path) -> Iterator[Row]:
         if not isinstance(fields, dict):
             raise InputError(f"{path}, line {number}: each row must be one JSON object.")
         yield Row(path, number, fields)
+
+
+def _squad_questions(path: Path, whole: dict[str, Any]) -> list[dict[str, Any]]:
+    """SQuAD nests questions in paragraphs, and those in articles."""
+    match whole.get("data"):
+        case [{"paragraphs": _}, *_] as articles:
+            try:
+                return [
+                    {
+                        "id": asked.get("id"),
+                        "context": paragraph["context"],
+                        "question": asked["question"],
+                        "answer": [each["text"] for each in asked.get("answers", ())],
+                    }
+                    for article in articles
+                    for paragraph in article["paragraphs"]
+                    for asked in paragraph["qas"]
+                ]
+            except (KeyError, TypeError, AttributeError) as error:
+                raise InputError(f"{path} departs from SQuAD's layout: {error!r}.") from error
+    return []
 
 
 def _parsed(path: Path, line: int, text: str) -> Any:

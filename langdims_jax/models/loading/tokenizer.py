@@ -14,6 +14,7 @@ from typing import Any
 
 import tokenizers
 
+from langdims_jax.data.conversations import AnyPrompt, as_messages
 from langdims_jax.data.text import THINK, THOUGHT
 from langdims_jax.errors import InputError
 from langdims_jax.models.loading.checkpoint import Checkpoint
@@ -46,9 +47,10 @@ class Tokenizer:
         return load_reference(self._folder)
 
     def encode(
-        self, texts: Sequence[str], chat: bool = False, think: bool = False
+        self, texts: Sequence[Any], chat: bool = False, think: bool = False
     ) -> list[list[int]]:
-        """With `chat`, each text is a user's turn, and only the template adds special tokens."""
+        """With `chat`, each is a user's turn or a conversation, and only the template adds special
+        tokens."""
         if chat:
             texts = [self.as_chat(text, think) for text in texts]
         return self.encode_whole(texts, marked=not chat)
@@ -102,13 +104,13 @@ class Tokenizer:
             return name
         return f"<{bytes(map(_BYTES.__getitem__, name)).hex(' ').upper()}>"
 
-    def as_chat(self, text: str, think: bool = False) -> str:
+    def as_chat(self, prompt: AnyPrompt, think: bool = False) -> str:
         if not self._reference.chat_template:
             raise InputError("This model has no chat template; run it without chat.")
-        turn = {"role": "user", "content": text}
+        turns = [message._asdict() for message in as_messages(prompt)]
         try:
             asked = self._reference.apply_chat_template(
-                [turn], tokenize=False, add_generation_prompt=True, enable_thinking=think
+                turns, tokenize=False, add_generation_prompt=True, enable_thinking=think
             )
         except Exception as error:  # a template can raise anything
             raise InputError(

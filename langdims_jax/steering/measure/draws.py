@@ -13,7 +13,6 @@ from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import ENGLISH, language_name
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.steering.search.grid import Cell
 
 type Codes = tuple[str, ...]
 Tokens = tuple[tuple[int, ...], ...]
@@ -42,7 +41,12 @@ class SentenceDraws:
         self.pairs, self.alone = functools.cache(self._pairs), functools.cache(self._alone)
         # A large corpus is shuffled once for each seed, however many cells draw from it.
         self._unique = functools.cache(self._find_unique)
+        self._teacher_prompts: Sequence[str] = ()
         self._shuffled = functools.cache(self._shuffle)
+
+    def teach_on(self, prompts: Sequence[str]) -> None:
+        """In place of the corpus's sentences."""
+        self._teacher_prompts = prompts
 
     def held_out(self, code: str, seed: int) -> list[Example]:
         """Without translations, the examples have no references."""
@@ -60,6 +64,8 @@ class SentenceDraws:
 
     def for_teacher(self, code: str, seed: int, count: int) -> list[Example]:
         """Source sentences that tuning does not see, with their translations if there are any."""
+        if prompts := self._teacher_prompts:
+            return [Example(prompts[n], None) for n in self._shuffled(len(prompts), seed)[:count]]
         if self.aligned:
             return [Example(*pair) for pair in self._measured((self.source, code), seed, count)]
         left = len(self._unique(self.source)) - len(self.held_out(code, seed))
@@ -68,23 +74,18 @@ class SentenceDraws:
         return [Example(source, None) for (source,) in sources]
 
     def unseen(
-        self, code: str, contest: Cell, measured: Collection[tuple[int, ...]], count: int
+        self,
+        code: str,
+        measured: Collection[tuple[int, ...]],
+        taught: Collection[str | None],
+        count: int,
     ) -> list[str]:
-        """Sentences of a language that a control was not made from: the corpus's, and where those
-        are too few, the built-in sample's."""
-        lines = (
-            self._draw((code,), contest.seed or 0, slice(None))[::-1]
-            if self.corpus.has(code)
-            else []
-        )
-        taught = set()
-        if contest.kind.self_taught:
-            examples = self.for_teacher(contest.lang, contest.seed or 0, contest.sentences or 0)
-            taught = {text for each in examples for text in (each.source, each.reference)}
+        """Sentences of a language that are not among these: the corpus's, and where those are too
+        few, the built-in sample's."""
+        spare = slice(-1, -1 - len(measured) - len(taught) - count, -1)
+        lines = self._draw((code,), 0, spare) if self.corpus.has(code) else []
         sample = read_corpus(SAMPLE, [ENGLISH], optional=[code]).lines.get(code, ())
-        texts = dict.fromkeys(
-            [*(text for (text,) in lines[: len(measured) + len(taught) + count]), *sample]
-        )
+        texts = dict.fromkeys([*(text for (text,) in lines), *sample])
         encoded = zip(texts, self._model.tokenizer.encode(list(texts)), strict=True)
         return [x for x, tokens in encoded if x not in taught and tuple(tokens) not in measured][
             :count

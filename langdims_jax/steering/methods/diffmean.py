@@ -17,4 +17,6 @@ def derive(
     return adding(target.means - source.means, layers, indices).having(operation=how)
 
 
-METHOD = Method("DiffMean", derive, Measurements.draw_means, ("layer", "alpha"), rank=6)
+METHOD = Method(
+    "DiffMean", derive, Measurements.draw_means, ("layer", "alpha"), rank=6, auto_for=("translate",)
+)

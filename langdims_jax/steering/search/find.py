@@ -10,13 +10,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.languages import language_code, language_name
 from langdims_jax.errors import InputError
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control, LanguageControl, load_control, model_record
-from langdims_jax.steering.methods import get_method, versions_of
+from langdims_jax.steering.methods import BUILT_IN, get_method, versions_of
 from langdims_jax.steering.recipe import AUTO, COST_SENTENCES, Recipe
 from langdims_jax.steering.search.candidates import default_anchor, default_k
 from langdims_jax.steering.search.choosing import VALIDATION, Bracket, against_chance, verdict
@@ -51,7 +53,10 @@ class ControlSearch(Search):
         if recipe.task != "chat":  # only its reference's length limits a translation
             patient = dataclasses.replace(recipe.decoding, max_new_tokens=model.config.context)
             self.maker = dataclasses.replace(self.maker, decoding=patient)
-        draws = {code: self._check(self._contests(code)[-1]) for code in codes}
+        draws = {
+            code: self._check(max(self._contests(code), key=lambda x: len(x.kind.axes)))
+            for code in codes
+        }
         settings = dataclasses.asdict(recipe) | {"langs": codes, "corpus": corpus.digest()}
         settings |= versions_of(methods)
         self.identity = model.identify(settings, former={"corpus": digest(draws)})
@@ -116,8 +121,13 @@ class ControlSearch(Search):
             return self._with_cost(cells[0])
         first_look = [cell for rival in rivals for cell in rival[:_FIRST_LOOK]]
         best, result = self._tune(cells + first_look)
-        if rivals and (best in first_look or not result["works"]):
-            best, result = self._tune(list(itertools.chain(cells[:1], *rivals)))
+        if hopeful := [rival for rival in rivals if best in rival or not result["works"]]:
+            tried = result["trials"]
+            best, result = self._tune(list(itertools.chain(cells[:1], [best], *hopeful)))
+            seen = {_setting_of(trial) for trial in result["trials"]}
+            result["trials"] += [trial for trial in tried if _setting_of(trial) not in seen]
+        if self.draws.aligned and len(self._methods) > 1:
+            result["instruction"] = self._against_instruction(best)
         result["references"] = "corpus" if self.draws.aligned else "model"
         result["identifier"] = self.measurements.judge(code).identifier.name
         if not result["works"]:
@@ -130,12 +140,22 @@ class ControlSearch(Search):
             )
         return self._with_cost(best).having(tuning=result)
 
-    def _with_cost(self, cell: Cell) -> LanguageControl:
-        seen = {tokens for drawn in self.measurements.draw(cell).values() for tokens in drawn}
-        target, source = (
-            self.draws.unseen(x, cell, seen, COST_SENTENCES) for x in (cell.lang, self.draws.source)
+    def _against_instruction(self, best: Cell) -> Fields:
+        """The figures of naming the language, on the same sentences, and the control's lead."""
+        name = next(x for x in BUILT_IN if get_method(x).names_language)
+        told, figures = self._tune([Cell(name, None, best.lang, seed=best.seed)])
+        own, other = (
+            [x["quality"] for x in self.trials.rows((cell, VALIDATION))] for cell in (best, told)
         )
-        (costs,) = self.costs([cell], lambda _: (target, source))
+        leads = np.subtract(own, other)
+        error = float(leads.std() / np.sqrt(max(len(leads) - 1, 1)))
+        return {key: figures[key] for key in ("quality", "usable")} | {
+            "lead": float(leads.mean()),
+            "error": error,
+        }
+
+    def _with_cost(self, cell: Cell) -> LanguageControl:
+        (costs,) = self.costs([cell], lambda _: self.unseen_texts(cell.lang, COST_SENTENCES))
         return self.measurements.derive(cell).having(cost=costs[cell])
 
     def _tune(self, cells: Sequence[Cell]) -> tuple[Cell, Fields]:
@@ -149,6 +169,10 @@ class ControlSearch(Search):
             for x in cells
         }
         return best, figures[best] | against_chance(rows[best]) | {"trials": [*figures.values()]}
+
+
+def _setting_of(trial: Fields) -> tuple:
+    return tuple(trial[key] for key in ("method", "layer", "alpha", "k"))
 
 
 def _possible(recipe: Recipe, corpus: Corpus, codes: Sequence[str]) -> list[str]:
@@ -166,6 +190,11 @@ def _possible(recipe: Recipe, corpus: Corpus, codes: Sequence[str]) -> list[str]
     return [name for name in methods if get_method(name).self_taught]
 
 
+def _widest(methods: Sequence[str]) -> str:
+    """The one that has the others' choices too."""
+    return max(methods, key=lambda name: len(get_method(name).axes))
+
+
 def _complete(
     recipe: Recipe,
     methods: Sequence[str],
@@ -173,7 +202,7 @@ def _complete(
     corpus: Corpus,
     codes: Sequence[str],
 ) -> Recipe:
-    name = methods[-1]
+    name = _widest(methods)
     method, source = get_method(name), language_code(recipe.source_lang)
     missing = [code for code in (source, *codes) if not corpus.has(code)]
     is_parallel = recipe.task != "chat" and not missing
@@ -200,7 +229,7 @@ def _complete(
 
 
 def _as_grid(recipe: Recipe, methods: Sequence[str]) -> Grid:
-    method = get_method(methods[-1])
+    method = get_method(_widest(methods))
     tuned = {"layer", "alpha"}.intersection(method.axes) or method.axes
     prefix = "neuron_" if method.on_neurons else ""
     axes = {f"{prefix}ks": "k", f"{prefix}alphas": "alpha", "layers": "layer", "anchors": "anchor"}

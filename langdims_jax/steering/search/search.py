@@ -1,6 +1,7 @@
 """What `find` and a sweep share: the plan of cells, their trials, and the choice among them."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import jax
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.examples import Example
 from langdims_jax.errors import InputError
+from langdims_jax.metrics.questions import is_correct
 from langdims_jax.models.sites import has_neurons
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.completing import complete
@@ -80,6 +82,7 @@ class Search:
         self.measurements = measured = Measurements(model, self.draws, *parts, lid_model)
         self.maker = TrialMaker(measured, recipe.part(Placement), decoding, batch_size)
         self._references_decoding, self._prompts = decoding, functools.cache(self._make_prompts)
+        self.unseen_texts = functools.cache(self._unseen_texts)
         self._examples = functools.cache(self._with_references)
 
     def keep_in(self, trials: Trials, progress: Progress = lambda items, *_: items) -> None:
@@ -120,6 +123,23 @@ class Search:
             share = tournament.missing // jax.process_count()
             self._keep(self._progress(tournament.rows(self._row), name, share))
 
+    def _unseen_texts(self, code: str, count: int) -> tuple[list[str], list[str]]:
+        """Sentences of the target and of the source language, which no contest was made from."""
+        contests = [each for each in self.candidates.contests if each.lang == code]
+        draws = (drawn for each in contests for drawn in self.measurements.draw(each).values())
+        seen = set(itertools.chain(*draws))
+        taught = {
+            text
+            for each in contests
+            if each.kind.self_taught and each.sentences
+            for example in self.draws.for_teacher(each.lang, each.seed or 0, each.sentences)
+            for text in example[:2]
+        }
+        target, source = (
+            self.draws.unseen(x, seen, taught, count) for x in (code, self.draws.source)
+        )
+        return target, source
+
     def costs(
         self, cells: Iterable[Cell], texts: Callable[[Cell], tuple[Sequence[str], Sequence[str]]]
     ) -> Iterator[dict[Cell, Fields]]:
@@ -149,20 +169,26 @@ class Search:
     def _make_prompts(self, code: str, named: bool, seed: int | None) -> list[Prompt]:
         """Of the validation examples of a seed, or without one, of the test's."""
         examples = self.test_examples(code) if seed is None else self._examples(code, seed)
-        impatient = seed is not None and self.recipe.task != "chat"
+        is_answer = self.recipe.task == "chat" or any(each.is_request for each in examples)
+        impatient = seed is not None and not is_answer
         return self.maker.prompts(code, named, examples, impatient)
 
     def _row(self, split: str, trial: Trial) -> Fields:
-        cell, number, (source, reference, dataset, _), output, rambles = trial
+        cell, number, (source, reference, dataset, _, answers, _), output, rambles = trial
         row: Fields = {**cell._asdict(), "split": split, "dataset": dataset, "example": number}
         row |= {"source": source, "reference": reference, "output": str(output)}
+        row |= {"answers": list(answers)} if answers else {}
         return self.judged(row | {"finish_reason": output.finish_reason}, rambles)
 
     def judged(self, row: Fields, rambles: bool) -> Fields:
         found = self.measurements.judge(row["lang"])(row["output"], row["reference"], row["source"])
         usable = found.usable and not rambles
         row = row | {"success": found.success, "failures": found.failures, "usable": usable}
-        return row | {"quality": usable and found.chrf or 0, "counts": found.counts}
+        row |= {"quality": usable and found.chrf or 0, "counts": found.counts}
+        if "answers" in row:
+            row["correct"] = is_correct(row["output"], row["answers"])
+            row["quality"] = 100 * (found.success and row["correct"])
+        return row
 
     def _with_references(self, code: str, seed: int) -> list[Example]:
         """Examples without a reference get the model's answer when the language is named.

@@ -19,6 +19,7 @@ from langdims_jax.steering.search.search import (
     open_trials,
 )
 from langdims_jax.steering.search.trials import Trials
+from langdims_jax.steering.sweeps.task import TRANSLATIONS
 from langdims_jax.store.files import Fields, write_atomically
 from langdims_jax.store.identity import Identity
 from langdims_jax.store.journal import absorb_parts, parts_of
@@ -74,6 +75,16 @@ class SweepFolder:
     def costs(self) -> dict[Cell, Fields]:
         """Of the tested cells whose cost was measured."""
         return {Cell(**cell): cost for cell, cost in self.record.get("costs", ())}
+
+    @property
+    def relevance(self) -> dict[Cell, Fields]:
+        """Of the tested cells, if the test is of open prompts."""
+        return {Cell(**cell): scores for cell, scores in self.record.get("relevance", ())}
+
+    @property
+    def kind(self) -> str:
+        """Of its test."""
+        return self.record.get("kind", TRANSLATIONS)
 
     @property
     def differences(self) -> dict[str, np.ndarray]:

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from langdims_jax.data.corpus import Corpus
+from langdims_jax.data.corpus import Corpus, read_corpus
+from langdims_jax.data.downloads import QUESTIONS
 from langdims_jax.data.examples import Example, Wanted, read_examples
-from langdims_jax.data.languages import language_code, language_name
+from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.hardware.shared_output import pooled
@@ -19,7 +20,7 @@ from langdims_jax.steering.recipe import SETTINGS, Recipe
 from langdims_jax.steering.search.corpora import CorpusLike, language_codes, open_corpus
 from langdims_jax.steering.search.grid import Grid
 from langdims_jax.steering.search.search import Search
-from langdims_jax.steering.sweeps.task import Task
+from langdims_jax.steering.sweeps.task import GOLD, OPEN, TRANSLATIONS, Task
 from langdims_jax.steering.templates import TEMPLATES
 from langdims_jax.store.files import Fields
 from langdims_jax.store.identity import digest, file_hash
@@ -55,6 +56,13 @@ class SweepPlan(Search):
         ]
         corpus = open_corpus(corpus, self.codes, recipe, methods)
         self.test, self._validation = self._read_examples()
+        self.kind = _kind_of([*_all(self.test), *_all(self._validation)])
+        if self.kind != TRANSLATIONS:
+            if recipe.template.casefold() in TEMPLATES:  # which all ask for a translation
+                recipe = dataclasses.replace(recipe, template=Recipe.template, task="chat")
+            # A control is judged beside no steering and the instruction.
+            yardsticks = [x for x in ranked_methods() if not get_method(x).axes]
+            methods = list(dict.fromkeys([*yardsticks, *methods]))
         grid = dataclasses.replace(grid, select=grid.selects and bool(task.test))
         corpus = self._without_test_sentences(corpus, grid.selects)
 
@@ -66,6 +74,8 @@ class SweepPlan(Search):
         aligned = "parallel" in settings and corpus.has(recipe.source_lang)
         rest = aligned, grid.selects and not task.validation, task.lid_model, batch_size
         super().__init__(model, corpus, self.codes, grid, recipe, decoding, *rest)
+        if self.kind != TRANSLATIONS and recipe.task == "chat":
+            self.draws.teach_on(read_corpus(QUESTIONS, [ENGLISH])[ENGLISH])
         self.settings, self.former = self._check_and_describe()
 
     def held_out(self, code: str, seed: int) -> list[Example]:
@@ -83,7 +93,7 @@ class SweepPlan(Search):
         task, recipe = self.task, self.recipe
         if not task.test:
             return {}, {}
-        fields = task.source_field, task.reference_field
+        fields = task.source_field, task.reference_field, task.ask_in_source
         wanted = Wanted(
             self.codes, recipe.source_lang, ("devtest", "test"), task.test_sentences, *fields
         )
@@ -156,6 +166,7 @@ class SweepPlan(Search):
             **versions_of(self.grid.methods or ()),
             **dataclasses.asdict(self.maker.decoding),
             **({"select": self.grid.selects} if task.test else {}),
+            **({"judge": task.judge} if self.kind == OPEN else {}),
             "lid_model": lid_model and file_hash(lid_model),
             **{key: _digest(examples, lambda row: row.fields) for key, examples in sets.items()},
             **{
@@ -165,6 +176,13 @@ class SweepPlan(Search):
         }
         former = {key: _digest(examples, _former_fields) for key, examples in sets.items()}
         return settings, former | {"lid_model": lid_model and lid_model.name}
+
+
+def _kind_of(examples: Sequence[Example]) -> str:
+    kinds = {(GOLD if x.answers else OPEN) if x.is_request else TRANSLATIONS for x in examples}
+    if len(kinds) > 1:
+        raise InputError(f"The test and validation sets mix {' and '.join(sorted(kinds))}.")
+    return kinds.pop() if kinds else TRANSLATIONS
 
 
 def _all(examples: Mapping[str, Sequence[Example]]) -> Iterable[Example]:

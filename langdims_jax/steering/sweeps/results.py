@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from langdims_jax.metrics.intervals import Bootstrap
+from langdims_jax.metrics.questions import question_bootstrap
 from langdims_jax.metrics.scores import HEADLINE, pool
 from langdims_jax.steering.measure.cost import COST_MEASURES
 from langdims_jax.steering.recipe import SETTINGS
 from langdims_jax.steering.search.choosing import TEST, VALIDATION
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.steering.sweeps.folder import RESULTS, SweepFolder
+from langdims_jax.steering.sweeps.task import GOLD, OPEN
 from langdims_jax.store.files import Fields, write_csv
 from langdims_jax.store.generations import LENGTH
 
@@ -50,9 +52,14 @@ def resample(folder: SweepFolder, cells: Sequence[Cell], split: str = TEST) -> B
     return Bootstrap((row["source"], np.array(row["counts"])) for row in rows)
 
 
+def resample_answers(folder: SweepFolder, cells: Sequence[Cell], split: str = TEST) -> Bootstrap:
+    rows = (row for cell in cells for row in folder.rows(cell, split))
+    return question_bootstrap([(row["source"], row["success"], row["correct"]) for row in rows])
+
+
 def results(folder: SweepFolder, splits: Sequence[str] = (TEST, VALIDATION)) -> Iterator[Fields]:
     """The rows of results.csv: each cell's scores, with 95% intervals."""
-    chosen, costs = set(folder.chosen), folder.costs
+    chosen, costs, relevance = set(folder.chosen), folder.costs, folder.relevance
     for split in splits:
         for cell in in_order(folder.cells(split)):
             bootstrap = resample(folder, [cell], split)
@@ -68,6 +75,13 @@ def results(folder: SweepFolder, splits: Sequence[str] = (TEST, VALIDATION)) -> 
             row["quality"] = statistics.fmean(qualities)
             for name in HEADLINE:
                 _, row[f"{name}_low"], row[f"{name}_high"] = bootstrap.estimate(name)
+            if folder.kind == GOLD:
+                answers = resample_answers(folder, [cell], split)
+                for name in ("correct", "both_right"):
+                    row[name], row[f"{name}_low"], row[f"{name}_high"] = answers.estimate(name)
+            elif folder.kind == OPEN:
+                judged = relevance.get(cell, {}) if split == TEST else {}
+                row |= {name: judged.get(name) for name in ("relevance", "steering_score")}
             cost = costs.get(cell, {}) if split == TEST else {}
             yield row | {name: cost.get(name) for name in COST_COLUMNS}
 

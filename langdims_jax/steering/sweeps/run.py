@@ -15,6 +15,7 @@ from langdims_jax.metrics.scores import signatures
 from langdims_jax.runtime.decoding import PAPER_DECODING, Decoding
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.lens import look_through
+from langdims_jax.steering.measure.relevance import relevance, with_language_success
 from langdims_jax.steering.recipe import Recipe
 from langdims_jax.steering.search.candidates import default_anchor, default_k
 from langdims_jax.steering.search.choosing import Bracket
@@ -24,7 +25,7 @@ from langdims_jax.steering.search.search import Progress
 from langdims_jax.steering.sweeps.folder import SweepFolder, claim_sweep
 from langdims_jax.steering.sweeps.plan import SweepPlan
 from langdims_jax.steering.sweeps.results import write_results
-from langdims_jax.steering.sweeps.task import Task
+from langdims_jax.steering.sweeps.task import OPEN, TRANSLATIONS, Task
 from langdims_jax.store.files import Fields
 
 _LENS_POSITIONS = 12
@@ -85,13 +86,15 @@ class _Sweep:
         if not plan.test:
             return
         sizes = {code: len(examples) for code, examples in plan.test.items()}
-        folder.update(test_sizes=folder.record["test_sizes"] | sizes)
+        folder.update(kind=plan.kind, test_sizes=folder.record["test_sizes"] | sizes)
         self._note_identifiers()
         contests = [
             plan.candidates.cells(each, plan.measurements) for each in plan.candidates.contests
         ]
         tested = self._play(contests)
         self._measure_costs(tested)
+        if plan.kind == OPEN:
+            self._judge_relevance(tested)
         self._look_through_lens(tested)
 
     def _play(self, contests: Sequence[Sequence[Cell]]) -> list[Cell]:
@@ -131,6 +134,8 @@ class _Sweep:
         lacking = [x for x in cells if count and known.get(x, {}).get("cost_sentences") != count]
 
         def texts(cell: Cell) -> tuple[list[str], list[str]]:
+            if plan.kind != TRANSLATIONS:  # such a test has no sentences in the target language
+                return plan.unseen_texts(cell.lang, count)
             examples = plan.test[cell.lang]
             spread = examples[:: len(examples) // count or 1][:count]  # over several sets
             return [each.reference or "" for each in spread], [each.source for each in spread]
@@ -138,6 +143,27 @@ class _Sweep:
         for found in plan.costs(lacking, texts):
             known |= {cell: cost | {"cost_sentences": count} for cell, cost in found.items()}
             self._folder.update(costs=[[cell._asdict(), cost] for cell, cost in known.items()])
+
+    def _judge_relevance(self, cells: Sequence[Cell]) -> None:
+        known = self._folder.relevance
+        if not (lacking := [cell for cell in cells if cell not in known]):
+            return
+        # Only the first host has every row.
+        rows = hosts.leaders(
+            [
+                [
+                    [row["output"], row["source"], row["success"]]
+                    for row in self._folder.rows(cell, TEST)
+                ]
+                for cell in lacking
+            ]
+        )
+        outputs, prompts, _ = zip(*itertools.chain(*rows), strict=True)
+        found = iter(relevance(outputs, prompts, self._plan.task.judge).tolist())
+        for cell, own in zip(lacking, rows, strict=True):
+            success = 100 * statistics.fmean(row[2] for row in own)
+            known[cell] = with_language_success(success, [*itertools.islice(found, len(own))])
+        self._folder.update(relevance=[[cell._asdict(), each] for cell, each in known.items()])
 
     def _note_identifiers(self) -> None:
         """Rows from before release 0.5, which noted none, are judged again by today's rules."""
@@ -154,7 +180,10 @@ class _Sweep:
         for code in new:
             identifier = plan.measurements.judge(code).identifier
             known = statistics.fmean(identifier(each.reference or "") for each in plan.test[code])
-            noted[code] = {"identifier": identifier.name, "reference_acc": 100 * known}
+            noted[code] = {
+                "identifier": identifier.name,
+                "reference_acc": 100 * known if plan.kind == TRANSLATIONS else None,
+            }
         self._folder.update(identifiers=noted)
 
     def _measure_differences(self) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.steering.recipe import COST_SENTENCES
+from langdims_jax.steering.recipe import COST_SENTENCES, JUDGE
+
+TRANSLATIONS, GOLD, OPEN = "translations", "questions with answers", "open prompts"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Task:
         source_field, reference_field: the columns of a table.
         lid_model: a fastText model such as lid.176.bin, in place of the bundled lid.176.ftz.
         cost_sentences: on how many test sentences the cost of each cell is measured. 0 is none.
+        ask_in_source: where questions come in several languages, ask them in the source language.
+        judge: the sentence encoder that judges the relevance of answers to open prompts.
     """
 
     test: Sequence[str] = ()
@@ -30,6 +34,8 @@ class Task:
     reference_field: str = "reference"
     lid_model: str | None = None
     cost_sentences: int = COST_SENTENCES
+    ask_in_source: bool = False
+    judge: str = JUDGE
 
     def __post_init__(self) -> None:
         for name in ("test", "validation"):

@@ -1,4 +1,4 @@
-"""A control for use outside JAX: PyTorch hooks, or a control vector for llama.cpp."""
+"""Writes a control as PyTorch hooks, a control vector for llama.cpp, or a LoRA adapter."""
 
 import json
 import os
@@ -11,10 +11,11 @@ import numpy as np
 from langdims_jax.data.languages import spellings
 from langdims_jax.errors import InputError
 from langdims_jax.models.sites import Site
+from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control
-from langdims_jax.steering.edits import Steering
+from langdims_jax.steering.export.lora import LORA_FILES, LoraFit
+from langdims_jax.steering.export.parts import applied_parts, require_plain_addition
 from langdims_jax.steering.recipe import EXPORT_FORMATS, require_choice
-from langdims_jax.steering.requests import resolve
 from langdims_jax.store.files import Fields, write_atomically
 from langdims_jax.store.identity import Identity
 from langdims_jax.store.record import claim
@@ -34,33 +35,39 @@ _MODULES = {
 
 
 def export_control(
-    control: Control, out: str | os.PathLike[str], format: str, lang: str | None = None
+    control: Control,
+    out: str | os.PathLike[str],
+    format: str,
+    lang: str | None = None,
+    *,
+    model: LanguageModel | None = None,
 ) -> Path:
-    """Writes "pytorch" hooks, for `lang` or all languages, or one language's "gguf" vector."""
+    """Writes "pytorch" hooks, for `lang` or all languages; or for one language a "gguf" vector, or
+    a "lora" folder, which needs the `model`."""
     require_choice("format", format, EXPORT_FORMATS)
     path, takes_all = Path(out).expanduser(), format == "pytorch" and lang is None
     codes = list(control.languages) if takes_all else [control.resolve(lang)]
     if not all(len(control[code].indices) for code in codes):
         raise InputError("This control edits no states, so there is nothing to export.")
-    content = _hooks(control, codes) if format == "pytorch" else _gguf(control, codes[0])
     settings = {"control": control.digest(), "format": format, "langs": codes}
-    with claim(path, Identity(settings, {"model": control.model})):
-        write_atomically(path, content)
+    identity = Identity(settings, {"model": control.model})
+    if format == "lora":
+        adapter = LoraFit(model, control, codes[0])
+        with claim(path, identity, path / "langdims.json", [path / x for x in LORA_FILES]):
+            for name, content in zip(LORA_FILES, adapter.files(), strict=True):
+                write_atomically(path / name, content)
+    else:
+        content = _hooks(control, codes) if format == "pytorch" else _gguf(control, codes[0])
+        with claim(path, identity):
+            write_atomically(path, content)
     for code in codes:
         control.warn_if_it_failed(code)
     return path
 
 
-def _parts(control: Control, code: str) -> Iterator[tuple[Site, int, np.ndarray, np.ndarray]]:
-    spec = resolve(Steering(code), control)
-    language, alpha = spec.language, np.float32(spec.alpha)
-    for site, layer, entries in spec.parts():
-        yield site, layer, language.indices[entries], alpha * language.values[entries].astype("f4")
-
-
 def _hooks(control: Control, codes: list[str]) -> bytes:
     def edits(code: str) -> Iterator[Fields]:
-        for site, layer, indices, values in _parts(control, code):
+        for site, layer, indices, values in applied_parts(control, code):
             module = _MODULES[site]
             if site == Site.PRE_MLP and control.model["family"].startswith("gemma"):
                 module = ".pre_feedforward_layernorm"
@@ -86,18 +93,8 @@ def _hooks(control: Control, codes: list[str]) -> bytes:
 def _gguf(control: Control, code: str) -> bytes:
     import gguf
 
-    parts, operation = list(_parts(control, code)), control[code].operation
-    faults = {
-        "overwrites": operation == "overwrite",
-        "restores the norm": operation == "add_keeping_norm",
-        f"edits only the {control.positions}": control.positions != "both",
-        "edits below layer 2": any(layer < 2 for _, layer, *_ in parts),
-    }
-    if reason := next((text for text, applies in faults.items() if applies), None):
-        raise InputError(
-            f"A GGUF control vector can only add to every token, from layer 2 on, but this control "
-            f"{reason}. Find one with --method=distilled or diffmean, or use --format=pytorch."
-        )
+    parts = list(applied_parts(control, code))
+    require_plain_addition("A GGUF control vector", control, code, lowest=2)
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(path := Path(folder, "vector"), "controlvector")
         writer.add_string("controlvector.model_hint", control.model["family"])

@@ -1,0 +1,1 @@
+"""A control for use outside JAX."""
