@@ -31,7 +31,7 @@ from langdims_jax.steering.control import Control, load_control
 from langdims_jax.steering.edits import Steering
 from langdims_jax.steering.interventions.kinds import StateEdit
 from langdims_jax.steering.interventions.vectors import load_vector
-from langdims_jax.steering.requests import specs_for, steered_requests
+from langdims_jax.steering.requests import guarded, specs_for, steered_requests
 from langdims_jax.store.identity import digest
 
 _USUAL_OUTPUT = 256  # tokens, as in the harness's own models
@@ -164,8 +164,12 @@ class HarnessModel(TemplateLM):
                 contexts = (self.tok_encode(requests[number].args[0]) for number in numbers)
                 prompts = [self._cut(each, self.max_length - limit) for each in contexts]
                 edit, asked = self._steered(prompts, [limit] * len(prompts))
+                edit, marks = guarded(self.model, edit, [self._spec])
                 seeds = (int(digest([self._seed, number]), 16) for number in numbers)
-                asked = [x._replace(seed=seed) for x, seed in zip(asked, seeds, strict=True)]
+                asked = [
+                    x._replace(seed=seed, marks=marks[self._spec])
+                    for x, seed in zip(asked, seeds, strict=True)
+                ]
                 for done in complete(self.model, asked, decoding, edit):
                     outputs[number := numbers[done.request]] = done.text
                     self.cache_hook.add_partial("generate_until", requests[number].args, done.text)

@@ -6,9 +6,10 @@ from absl import flags
 
 import langdims_jax as ld
 from langdims_jax.cli import generations, options
-from langdims_jax.cli.flag_table import Flags
+from langdims_jax.cli.flag_table import Choice, Flags
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.steering.recipe import STEER
 
 FLAGS: Flags = {
     **options.model_flags(),
@@ -18,6 +19,8 @@ FLAGS: Flags = {
     "system": (str, "A system message, for the prompts that have none."),
     "think": (False, "Let a reasoning model think before it answers."),
     **options.CONTROL,
+    "steer": (Choice(STEER), "on_drift waits until the language is left. Default: the control's."),
+    "protect": (bool, "Pause in code, JSON, URLs and copied names. Default: the control's."),
     **options.decoding_flags(Decoding()),
     "temperature": (Decoding.temperature, "0 is greedy; above it, tokens are sampled."),
     "top_k": (Decoding.top_k, "Sample from this many tokens. 0 is all."),
@@ -30,7 +33,12 @@ FLAGS: Flags = {
 
 def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model")
-    overrides = options.control_overrides(values)
+    overrides = options.control_overrides(values) | {
+        "steer": values.steer,
+        "protect": values.protect,
+    }
+    if not values.control and (values.steer or values.protect):
+        raise InputError("--steer and --protect say when a control acts; give --control.")
     given = options.fields_of(Decoding, values)
     given["stop"] = [options.with_newlines(text) for text in values.stop or ()]
     decoding = Decoding(**given)

@@ -6,7 +6,7 @@ from absl import flags
 
 from langdims_jax.cli import options
 from langdims_jax.cli.flag_table import Choice, Flags
-from langdims_jax.steering.recipe import POSITIONS, SITES, Recipe
+from langdims_jax.steering.recipe import POSITIONS, SITES, STEER, Recipe
 
 
 def flags_with(template: str) -> Flags:
@@ -23,6 +23,10 @@ def flags_with(template: str) -> Flags:
         "chat": (False, "Put prompts into the model's chat template."),
         "tuning_sentences": (Recipe.tuning_sentences, "Sentences to choose settings on."),
         "positions": (Choice(POSITIONS, Recipe.positions), "Which tokens are edited."),
+        "steer": (
+            Choice(STEER, Recipe.steer),
+            "on_drift acts only once an output leaves the language.",
+        ),
         "site": (Choice(SITES, Recipe.site), "Where in its layer the paper's method edits."),
         "final_site": (Choice(SITES), "Where the last layer is read. Default: pre_mlp, if any."),
         "barred": (str, "Dimensions never chosen, or none. Default: the massive ones."),

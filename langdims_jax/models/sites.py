@@ -62,6 +62,8 @@ Tap = Callable[[Site, Units], Units]
 
 UNEDITED = 0
 """The edit id of a token that no edit touches."""
+PAUSED = 1 << 30
+"""Added to a token's edit id, it holds back the control, and leaves any other edits."""
 type EditIds = tuple[int, ...]
 """By position. The last also stands for all later ones."""
 

@@ -11,14 +11,28 @@ from jaxtyping import Array, Int
 
 from langdims_jax.models.attention import KeyValues
 from langdims_jax.models.decoder.network import Block, DecoderEnds, TokenInputs
-from langdims_jax.models.sites import Hidden, Intervention, Site, Units
+from langdims_jax.models.sites import PAUSED, Hidden, Intervention, Site, Units
+from langdims_jax.runtime.generate.guard import Marks
 from langdims_jax.runtime.paged_attention.kernels import Kernel
 from langdims_jax.runtime.paged_attention.layout import Stored, store, with_heads
 from langdims_jax.runtime.sampling import Sampler, log_probs_of
 from langdims_jax.runtime.steps import Step
 
 States = dict[tuple[Site, int], Units]
-Latest = Int[Array, " seats"]  # the token that each was last given
+Latest = Int[Array, "seats *own"]  # the token that each was last given, and then any marks
+
+
+def with_marks(step: Step, latest: Latest) -> Step:
+    """Under a guard, a token that is still on the device brings its marks, and may be paused."""
+    parts, runs = step.parts, step.shape.runs
+    pending, own = parts.tokens < 0, latest[jnp.maximum(~parts.tokens, 0)]
+    paused = PAUSED * Marks(*own[:, 1:].T).paused
+    parts = parts._replace(
+        tokens=jnp.where(pending, own[:, 0], parts.tokens),
+        edit_ids=jnp.where(pending, parts.edit_ids | paused, parts.edit_ids),
+        marks=jnp.where(pending[:runs, None], own[:runs, 1:], parts.marks),
+    )
+    return Step(jnp.concatenate([part.ravel() for part in parts]), step.shape)
 
 
 def embed(
@@ -140,14 +154,18 @@ def sample(
     hidden: Hidden,
     sampler: Sampler,
     rows: int,
-) -> tuple[Int[Array, "1 rows *pair"], Latest]:
-    """If the sampler scores, each token is paired with the bits of its log-probability."""
+) -> tuple[Int[Array, "1 rows *own"], Latest]:
+    """Each token is followed by any marks, and then by any log-probability, as bits."""
     parts, page = step.parts, step.shape.page
     history = stored.reshape(-1, page)[parts.tables[0, :rows]].reshape(rows, -1)
     written = jnp.arange(history.shape[1]) < parts.lengths[:rows, None]
     history = jnp.where(written, history, history[:, :1])
     logits = ends.logits(hidden[:rows])
-    found = chosen = sampler.choose(logits, history, parts.seeds[:rows].view(jnp.uint32))
+    chosen = sampler.choose(logits, history, parts.seeds[:rows].view(jnp.uint32))
+    found = kept = chosen
+    if sampler.guard:
+        marks = sampler.guard.advance(parts.marks[:rows], chosen, history)
+        found = kept = jnp.column_stack([chosen, marks])
     if sampler.scores is not None:
-        found = jnp.hstack([chosen[:, None], log_probs_of(logits, chosen[:, None]).view(jnp.int32)])
-    return found[None], latest.at[parts.seats[:rows]].set(chosen, mode="drop")
+        found = jnp.column_stack([kept, log_probs_of(logits, chosen[:, None]).view(jnp.int32)])
+    return found[None], latest.at[parts.seats[:rows]].set(kept, mode="drop")

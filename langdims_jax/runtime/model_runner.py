@@ -98,6 +98,7 @@ class ModelRunner(CachingRunner):
             compiler_options=options,
         )
         self._copy = jax.jit(programs.copy, out_shardings=by_head, donate_argnums=0)
+        self._with_marks = jax.jit(programs.with_marks, out_shardings=same)
         self._resume = jax.jit(programs.resume, out_shardings=same)
 
     @functools.cached_property
@@ -216,7 +217,10 @@ class ModelRunner(CachingRunner):
     def _step(
         self, cache: KVCache, step: Step, edit: Intervention | None, choosing: Choosing, rows: int
     ) -> Int[Array, "1 rows"] | None:
-        hidden = self.forward(cache, step, edit, choosing.latest)[-1]
+        latest: Latest | None = choosing.latest
+        if choosing.sampler.guard:
+            step, latest = self._with_marks(step, latest), None
+        hidden = self.forward(cache, step, edit, latest)[-1]
         if not rows:
             return None
         chosen, choosing.latest = self._sample(
@@ -251,9 +255,8 @@ class ModelRunner(CachingRunner):
         """This runner with other weights, and with each program of a step wrapped."""
         other = copy.copy(self)
         other._weights = weights
-        other._embed, other._stage, other._sample = map(
-            wrap, (self._embed, self._stage, self._sample)
-        )
+        for name in ("_with_marks", "_embed", "_stage", "_sample"):
+            setattr(other, name, wrap(getattr(self, name)))
         return other
 
     def trace(

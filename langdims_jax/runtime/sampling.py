@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.runtime.generate.guard import Guard
 
 Logits = Float[Array, "rows vocab"]
 _GROUP = 64  # logits, of which only the best is looked at first
@@ -23,15 +24,17 @@ class Sampler(NamedTuple):
     top_k: np.float32
     top_p: np.float32
     scores: np.bool | None = None  # whether log-probabilities are wanted
+    guard: Guard | None = None
 
     @classmethod
-    def of(cls, decoding: Decoding, scores: bool = False) -> Sampler:
+    def of(cls, decoding: Decoding, scores: bool = False, guard: Guard | None = None) -> Sampler:
         return cls(
             None if decoding.repetition_penalty == 1 else np.float32(decoding.repetition_penalty),
             np.float32(decoding.temperature) if decoding.temperature else None,
             np.float32(decoding.top_k),
             np.float32(decoding.top_p),
             np.True_ if scores else None,
+            guard,
         )
 
     def choose(

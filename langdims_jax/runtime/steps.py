@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from langdims_jax.hardware.step_sizes import StepSizes, fit_step
+from langdims_jax.runtime.generate.guard import Marks
 from langdims_jax.runtime.paged_attention.layout import Layout
 
 Indices = Int[np.ndarray, " n"]
@@ -70,6 +71,7 @@ class Parts(NamedTuple):
     seats: Int[Any, " runs"]  # where a run's next token goes; out of range if it has none
     seeds: Int[Any, "runs 2"]
     tables: Int[Any, "pools runs width"]
+    marks: Int[Any, "runs marks"]  # a guard's, for the rows that decode
 
 
 NO_SEAT = 1 << 30
@@ -112,5 +114,5 @@ class Step:
 
 def _shapes(shape: StepShape) -> list[tuple[int, ...]]:
     tokens, runs, width, pools, *_ = shape
-    by_run = [(runs + 1,), (runs,), (runs,), (runs, 2), (pools, runs, width)]
+    by_run = [(runs + 1,), (runs,), (runs,), (runs, 2), (pools, runs, width), (runs, len(Marks()))]
     return [(tokens,), (tokens,), (tokens,), (pools, tokens), *by_run]

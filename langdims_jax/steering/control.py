@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Int8
 
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.errors import InputError
 from langdims_jax.models.loading.checkpoint import Checkpoint
 from langdims_jax.models.sites import Site
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.steering.recipe import POSITIONS, SITES, require_choice
+from langdims_jax.steering.recipe import ALWAYS, POSITIONS, SITES, STEER, require_choice
 from langdims_jax.store.files import write_atomically
 from langdims_jax.store.identity import digest
 
@@ -39,6 +39,7 @@ class LanguageControl:
         operation: "overwrite", "add", or "add_keeping_norm".
         template: a text that each prompt is put into, as its {source}.
         cost: perplexities and KL divergences on held-out text, if they were measured.
+        evidence: for each token, how strongly it shows a drift into the source language.
     """
 
     indices: Int[np.ndarray, " k"]
@@ -51,6 +52,7 @@ class LanguageControl:
     operation: str = "overwrite"
     template: str | None = None
     cost: dict[str, float | None] | None = None
+    evidence: Int8[np.ndarray, " vocab"] | None = None
 
     def __post_init__(self) -> None:
         require_choice("A control's operation", self.operation, OPERATIONS)
@@ -105,10 +107,13 @@ class Control:
     positions: str = "both"
     record: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # how it was found
     edit_first_token: bool = False
+    steer: str = ALWAYS
+    protect: bool = False  # code, JSON, URLs, and copied names and numbers
 
     def __post_init__(self) -> None:
         require_choice("A control's site", self.site, SITES)
         require_choice("A control's positions", self.positions, POSITIONS)
+        require_choice("A control's steer", self.steer, STEER)
 
     @property
     def chat(self) -> bool:
@@ -168,7 +173,11 @@ class Control:
             if each.places is not None or each.operation != "overwrite" or each.template
         ]
         first_token = ["first token"] * self.edit_first_token
-        return digest([languages, self.site, self.positions, *extras, *first_token])
+        guarded = [self.steer, self.protect] * (self.protect or self.steer != ALWAYS)
+        evidence = [x.evidence.tolist() for x in self.languages.values() if x.evidence is not None]
+        return digest(
+            [languages, self.site, self.positions, *extras, *first_token, *guarded, *evidence]
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         tensors, languages = {}, {}
@@ -178,12 +187,16 @@ class Control:
             tensors[f"{code}.values"] = np.ascontiguousarray(fields.pop("values"), np.float32)
             if (places := fields.pop("places")) is not None:
                 tensors[f"{code}.places"] = np.ascontiguousarray(places, np.int32)
+            if (evidence := fields.pop("evidence")) is not None:
+                tensors[f"{code}.evidence"] = np.ascontiguousarray(evidence, np.int8)
         metadata = {
             "format": FORMAT,
             "version": str(VERSION),
             "site": self.site,
             "positions": self.positions,
             "edit_first_token": json.dumps(self.edit_first_token),
+            "steer": self.steer,
+            "protect": json.dumps(self.protect),
             "model": json.dumps(self.model),
             "languages": json.dumps(languages),
             "record": json.dumps(self.record),
@@ -213,8 +226,11 @@ def load_control(path: str | os.PathLike[str]) -> Control:
                 fields[code][field] = file.get_tensor(name)
         model, record = json.loads(metadata["model"]), json.loads(metadata["record"])
         languages = {code: LanguageControl(**each) for code, each in fields.items()}
-        first = json.loads(metadata.get("edit_first_token", "false"))
-        return Control(languages, model, metadata["site"], metadata["positions"], record, first)
+        first, protect = (
+            json.loads(metadata.get(x, "false")) for x in ("edit_first_token", "protect")
+        )
+        where, steer = (metadata["site"], metadata["positions"]), metadata.get("steer", ALWAYS)
+        return Control(languages, model, *where, record, first, steer, protect)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:

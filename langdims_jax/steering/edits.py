@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from langdims_jax.errors import InputError
 from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.decoder.config import DecoderConfig
-from langdims_jax.models.sites import STREAM_SITES, UNEDITED, EditIds, Site, Units
+from langdims_jax.models.sites import PAUSED, STREAM_SITES, UNEDITED, EditIds, Site, Units
 from langdims_jax.steering.control import LanguageControl
 
 # Tables are padded to these sizes, so that all but huge jobs share their compiled programs.
@@ -46,12 +46,16 @@ class Steering:
     layer: int | None = None
     alpha: float | None = None
     positions: str | None = None
+    # The record of a lens holds the repr, and a lens has neither of these.
+    steer: str | None = dataclasses.field(default=None, repr=False)
+    protect: bool | None = dataclasses.field(default=None, repr=False)
 
 
 def span_ids(number: int, positions: str, first_token: bool, prompt_length: int) -> EditIds:
-    """`number` on the "prompt", the "output" or "both"."""
-    if positions == "output":
-        return *[UNEDITED] * prompt_length, number
+    """`number` on the "prompt", the "output", "both" or the "answer"."""
+    if positions in ("output", "answer"):
+        start = prompt_length - (positions == "answer" and (prompt_length > 1 or first_token))
+        return *[UNEDITED] * start, number
     first = number if first_token else UNEDITED
     if positions == "both":
         return first, number
@@ -67,6 +71,8 @@ class EditSpec(NamedTuple):
     alpha: float
     positions: str = "both"
     first_token: bool = False  # it is the attention sink, and holds massive activations
+    on_drift: bool = False
+    protects: bool = False  # verbatim text
 
     def edit_ids(self, number: int, prompt_length: int) -> EditIds:
         return span_ids(number, self.positions, self.first_token, prompt_length)
@@ -103,6 +109,7 @@ class Edit:
     ) -> Units:
         if (table := self.tables.get(site)) is None:
             return x
+        edit_ids = jnp.where(edit_ids < PAUSED, edit_ids, UNEDITED)
         rows = table.rows[edit_ids, layer]
         written = self.alphas[edit_ids, None] * table.values[rows]
         written += jnp.where(self.adds[edit_ids, None], x, 0)

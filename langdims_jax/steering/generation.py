@@ -14,7 +14,7 @@ from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.replicas import all_outputs
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.interventions.tables import Edits
-from langdims_jax.steering.requests import Lang, steer_prompts, steered_requests
+from langdims_jax.steering.requests import Lang, guarded, steer_prompts, steered_requests
 from langdims_jax.store.generations import Output
 from langdims_jax.store.identity import digest
 
@@ -48,15 +48,16 @@ class Job:
         # Where the template opens the reasoning, the output repeats that, so scores can skip it.
         is_open = think and model.tokenizer.as_chat("", think).rstrip().endswith(THINK)
         self._opening = THINK if is_open else ""
-        self._edit, requests = steered_requests(model.config, encoded, specs, limits, edits)
+        edit, requests = steered_requests(model.config, encoded, specs, limits, edits)
+        self._edit, marks = guarded(model, edit, specs)
 
         self.requests: list[Request] = []
         repeats = collections.Counter[object]()
-        for prompt, request in zip(prompts, requests, strict=True):
+        for prompt, spec, request in zip(prompts, specs, requests, strict=True):
             # Seeded by the text, so order does not matter, yet a repeated prompt is drawn afresh.
             repeats[prompt] += 1
             seed = int(digest([self._decoding.seed, prompt, repeats[prompt]]), 16)
-            self.requests.append(request._replace(seed=seed, scored=log_probs))
+            self.requests.append(request._replace(seed=seed, scored=log_probs, marks=marks[spec]))
 
     def run(
         self, only: Iterable[int] | None = None, batch_size: int | None = None
@@ -71,7 +72,7 @@ class Job:
 
     def as_it_comes(self) -> Iterator[str]:
         """The pieces of the only prompt's output."""
-        shown, self.requests = "", [request._replace(watched=True) for request in self.requests]
+        shown, self.requests = "", [request._replace(streamed=True) for request in self.requests]
         for done in self.run():
             if len(done.text) > len(shown) and done.text.startswith(shown):
                 yield done.text[len(shown) :]

@@ -73,11 +73,17 @@ class PromptTable:
             "chat": [True, options["system"]] if options.get("system") else self.job.chat,
             "think": self.job.think,
             "control": control and control.digest(),
-            "steering": digest([each and dataclasses.astuple(each) for each in steerings]),
+            "steering": digest([each and _stored(each) for each in steerings]),
         }
 
     def run(self, only: Iterable[int], batch_size: int | None) -> Iterator[tuple[int, Output]]:
         return ((done.request, done.output) for done in self.job.run(only, batch_size))
+
+
+def _stored(steering: Steering) -> tuple:
+    """Later fields count only where they are given, so that older files resume."""
+    fields = dataclasses.astuple(steering)
+    return fields[:4] if fields[4:] == (None, None) else fields
 
 
 def _language(row: Row, default: str | None, control: Control | None) -> str | None:

@@ -13,7 +13,8 @@ AUTO = "auto"
 TASKS = ("translate", "chat")
 EXPORT_FORMATS = ("pytorch", "gguf", "lora")
 SETTINGS = ("parallel", "monolingual")
-POSITIONS = ("both", "prompt", "output")
+POSITIONS = ("both", "prompt", "output", "answer")  # the answer starts at the prompt's last token
+ALWAYS, ON_DRIFT = STEER = "always", "on_drift"
 SITES = ("residual", "pre_mlp")
 JUDGE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"  # of relevance
 COST_SENTENCES = 16  # of each language, on which the cost of steering is measured
@@ -43,7 +44,8 @@ class Recipe:
         layer: where to edit; 0 is the embedding output and j follows block j.
         alpha: the factor on the values written or added.
         anchor: the monolingual setting's layer; by default at 5/8 of the depth.
-        positions: whether "prompt" tokens, "output" tokens or "both" are edited.
+        positions: whether "prompt" tokens, "output" tokens or "both" are edited; or the "answer",
+            which is the prompt's last token and the output.
         sentences: how many sentences the means are taken over.
         tuning_sentences: how many others the best settings are compared on.
         template: the prompt to tune on: "plain", "paper", or a text with {source}.
@@ -61,6 +63,7 @@ class Recipe:
         contrast_langs: the languages that neurons must tell the target from; by default those of
             en, de, fr, es, zh and ja that the corpus has.
         task: "translate", or "chat" for answers to questions; the corpus then holds questions.
+        steer: "always", or "on_drift" to act only once an output leaves the language.
     """
 
     method: str = AUTO
@@ -85,10 +88,15 @@ class Recipe:
     neuron_sentences: int = 500
     contrast_langs: Sequence[str] | None = None
     task: str = TASKS[0]
+    steer: str = ALWAYS
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, [AUTO, *method_names()])
         require_choice("task", self.task, TASKS)
+        require_choice("steer", self.steer, STEER)
+        if self.steer == ON_DRIFT:
+            require_choice("With on_drift, positions", self.positions, ("both", "answer"))
+            object.__setattr__(self, "positions", "answer")
         if self.task == "chat":
             object.__setattr__(self, "chat", True)
             for name, text in _CHAT_TEMPLATES.items():
@@ -126,7 +134,8 @@ class Recipe:
         """The choices that were made, and that it does not have."""
         own = get_method(method).axes + get_method(method).options
         lacked = (name for name in _NOT_IN_EVERY_METHOD if name not in own)
-        return [name for name in lacked if getattr(self, name) != getattr(Recipe, name)]
+        given = [name for name in lacked if getattr(self, name) != getattr(Recipe, name)]
+        return [name for name in given if getattr(self, name) != "answer"]  # which all have
 
     @property
     def decoding(self) -> Decoding:

@@ -4,8 +4,10 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from langdims_jax.data.conversations import (
     AnyPrompt,
@@ -16,17 +18,22 @@ from langdims_jax.data.conversations import (
 )
 from langdims_jax.data.languages import closest_names, is_auto, language_code, language_name
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.sites import Intervention, Site
+from langdims_jax.runtime.generate.guard import Guard, Guarded, Marks
 from langdims_jax.runtime.generate.requests import Request
+from langdims_jax.runtime.generate.verbatim import token_tables
 from langdims_jax.runtime.model import LanguageModel
-from langdims_jax.steering.control import Control
+from langdims_jax.steering.control import Control, LanguageControl
 from langdims_jax.steering.edits import EditSpec, Entry, Steering, build_edit
 from langdims_jax.steering.interventions.tables import Edits, with_edits
-from langdims_jax.steering.recipe import MAX_ALPHA, POSITIONS, require_choice
+from langdims_jax.steering.measure.drift import sample_evidence
+from langdims_jax.steering.recipe import MAX_ALPHA, ON_DRIFT, POSITIONS, STEER, require_choice
 from langdims_jax.steering.templates import fill_template
 
 Lang = str | Steering | None
+_LANGUAGES = 16  # that one compiled guard has room for
 logger = logging.getLogger(__name__)
 
 
@@ -102,7 +109,16 @@ def specs_for(
     for code in {language_code(steering.lang) for steering in steerings if steering}:
         if control:
             control.warn_if_it_failed(code)
-    resolved = {each: resolve(each, control) for each in set(steerings) if each and control}
+    resolved = {
+        each: resolve(each, control) for each in dict.fromkeys(steerings) if each and control
+    }
+    measured: dict[LanguageControl, LanguageControl] = {}
+    for each, spec in resolved.items():
+        if control and spec.on_drift and (own := spec.language).evidence is None:
+            if own not in measured:
+                evidence = sample_evidence(model, control.resolve(each.lang), control.source_lang)
+                measured[own] = own.having(evidence=evidence)
+            resolved[each] = spec._replace(language=measured[own])
     return [resolved[steering] if steering else None for steering in steerings]
 
 
@@ -118,7 +134,14 @@ def resolve(steering: Steering, control: Control) -> EditSpec:
         require_range("layer", layer, int(site == Site.PRE_MLP), control.model["layers"])
     require_range("alpha", alpha, 0, MAX_ALPHA)
     require_choice("positions", positions, POSITIONS)
-    return EditSpec(language, site, layer, alpha, positions, control.edit_first_token)
+    require_choice("steer", steer := steering.steer or control.steer, STEER)
+    if on_drift := steer == ON_DRIFT:
+        require_choice("With on_drift, positions", steering.positions or "answer", ["answer"])
+        positions = "answer"
+    protects = control.protect if steering.protect is None else steering.protect
+    return EditSpec(
+        language, site, layer, alpha, positions, control.edit_first_token, on_drift, protects
+    )
 
 
 def _as_asked(prompt: AnyPrompt, spec: EditSpec | None) -> AnyPrompt:
@@ -139,6 +162,28 @@ def steered_requests(
     asked = zip(prompts, limits, specs, strict=True)
     requests = [steered_request(*each, each[2] and entries[each[2]]) for each in asked]
     return with_edits(config, edit, requests, edits)
+
+
+def guarded(
+    model: LanguageModel, edit: Intervention, specs: Iterable[EditSpec | None]
+) -> tuple[Intervention, dict[EditSpec | None, Marks]]:
+    """The edit with any guard that these specs need, and the marks that each starts with."""
+    marks, rows = dict[EditSpec | None, Marks](), dict[bytes, int]()
+    for spec in dict.fromkeys(specs):
+        marks[spec], watched = Marks(), 0
+        if spec and editing(spec):
+            if spec.on_drift and spec.language.evidence is not None:
+                watched = rows.setdefault(spec.language.evidence.tobytes(), len(rows) + 1)
+            marks[spec] = Marks(int(spec.protects), watched, paused=int(watched > 0))
+    if not any(map(any, marks.values())):
+        return edit, marks
+    evidence = np.zeros((round_up(len(rows) + 1, [_LANGUAGES]), model.config.vocab_size), np.int8)
+    for content, row in rows.items():
+        if len(content) != model.config.vocab_size:
+            raise InputError("The control's evidence of drift is for another vocabulary.")
+        evidence[row] = np.frombuffer(content, np.int8)
+    guard = Guard(token_tables(model.tokenizer, model.config.vocab_size), evidence)
+    return Guarded(edit, guard), marks
 
 
 def editing(spec: EditSpec | None) -> EditSpec | None:

@@ -16,6 +16,7 @@ RECIPES = {
     "distilled": ld.Recipe("distilled", alpha=3, sentences=8),
     "paper": ld.Recipe(layer=0, alpha=1, positions="prompt", edit_first_token=True),
     "pre_mlp": ld.Recipe(layer=2, alpha=2, k=30, site="pre_mlp", positions="output"),
+    "answer": ld.Recipe("diffmean", layer=2, alpha=3, positions="answer"),
     "recover": ld.Recipe("recover", alpha=1),
     "kojima": ld.Recipe("kojima", alpha=1, k=100, neuron_sentences=8),
     "lape": ld.Recipe("lape", alpha=9, k=100, neuron_sentences=8),

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from langdims_jax.models.sites import Intervention
+from langdims_jax.runtime.decoder_programs import Latest
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.requests import Request, by_prompt
 from langdims_jax.runtime.generate.scheduler import TextScheduler
@@ -108,6 +109,11 @@ class BranchingScheduler(TextScheduler):
             self._vacate(trunk)
         return len(self.running) > before
 
+    @property
+    def _latest(self) -> Latest | None:
+        """As the other steps pass it, so that they share their programs."""
+        return None if self.choosing.sampler.guard else self.choosing.latest
+
     def _read(self, seats: Indices, stages: Indices, trunks: Indices) -> None:
         runner, position, page = self.runner, self.position, self.sizes.page
         self.pools[0].grow(seats, self.prompt_end[seats])
@@ -118,7 +124,7 @@ class BranchingScheduler(TextScheduler):
         work = Runs(whole, position[whole], self.prompt_end[whole] - position[whole])
         for size, runs in in_steps(work, self.sizes):
             passed = runner.forward(
-                self.cache, runner.put(self._pack(size, runs)), self.edit, self.choosing.latest
+                self.cache, runner.put(self._pack(size, runs)), self.edit, self._latest
             )
             position[runs.seats], rows[runs.cells()] = runs.ends, np.arange(runs.counts.sum())
             for stage in np.unique(stages[branches]).tolist():
@@ -136,6 +142,6 @@ class BranchingScheduler(TextScheduler):
                         self.cache,
                         step,
                         self.edit,
-                        self.choosing.latest,
+                        self._latest,
                         Graft(stage, passed[stage], graft),
                     )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from langdims_jax.models.sites import UNEDITED, EditIds
+from langdims_jax.runtime.generate.guard import Marks
 from langdims_jax.store.generations import LENGTH, STOP, Output
 
 
@@ -14,7 +15,8 @@ class Request(NamedTuple):
     seed: int = 0  # 64 bits
     fork: int = 0  # its edits change nothing inside this many blocks
     scored: bool = False  # its tokens' log-probabilities are wanted
-    watched: bool = False  # its output so far is wanted after each token
+    streamed: bool = False  # its output so far is wanted after each token
+    marks: Marks = Marks()  # how its guard starts
 
 
 class Completion(NamedTuple):

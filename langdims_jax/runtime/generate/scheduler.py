@@ -1,15 +1,17 @@
 """The scheduler's part for decoders. A prompt's last token is read by its first decode step."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from langdims_jax.errors import NOT_FINITE_STATES, InputError
 from langdims_jax.hardware.step_sizes import round_up
-from langdims_jax.models.sites import UNEDITED, Intervention, by_position
+from langdims_jax.models.sites import PAUSED, UNEDITED, Intervention, by_position
 from langdims_jax.runtime.block_manager import page_contents
 from langdims_jax.runtime.decoding import Decoding
+from langdims_jax.runtime.generate.guard import DRIFTED, SETTLED, Guarded, Marks
 from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.generate.stops import StopStrings
 from langdims_jax.runtime.model_runner import Choosing, ModelRunner
@@ -19,6 +21,12 @@ from langdims_jax.runtime.steps import Indices, Runs, Step, StepShape
 
 # Bursts save about a millisecond a step, and their programs span all layers and compile slowly.
 _STEPS_WORTH_BURSTS = 20_000
+
+
+class _Progress(NamedTuple):
+    tokens: list[int]
+    edit_ids: np.ndarray
+    marks: Sequence[int]
 
 
 class TextScheduler(DecodingScheduler[Request, Completion]):
@@ -36,15 +44,19 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
         """`rows` is about how many requests will be fed, if the outline is a sample."""
         self.runner, self.stops = runner, stops
         super().__init__(runner, outline, batch_size, extra_seats=extra_seats)
-        latest = np.zeros(round_up(self.seats, [1024]), np.int32)
-        sampler = Sampler.of(decoding, any(request.scored for request in outline))
+        edit, guard = (edit.edit, edit.guard) if isinstance(edit, Guarded) else (edit, None)
+        sampler = Sampler.of(decoding, any(request.scored for request in outline), guard)
+        latest = np.zeros(
+            (round_up(self.seats, [1024]), *[1 + len(Marks())] * bool(guard)), np.int32
+        )
         self.edit, *choosing = runner.put((edit, sampler, latest))
-        self._is_watched = any(request.watched for request in outline)
-        self._log_probs: dict[int, list[float]] = {}
         self.choosing = Choosing(*choosing)
+        self._is_streamed = any(request.streamed for request in outline)
+        self._log_probs: dict[int, list[float]] = {}
         self._tokens, self._edit_ids = np.zeros((2, self.seats, self.longest), np.int32)
+        self._marks = np.zeros((self.seats, len(Marks())), np.int32)
         self._known, self._seeds = np.zeros(self.seats, int), np.zeros(self.seats, np.uint64)
-        self._preempted: dict[int, list[int]] = {}  # their tokens so far
+        self._preempted: dict[int, _Progress] = {}
 
         prompts = sum(len(request.prompt) for request in outline)
         self._usual_prompt = prompts // len(outline)
@@ -77,18 +89,22 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
         """Seats a request, or `as_trunk` only its unedited prompt."""
         request, page = self.requests[index], self.sizes.page
         length = self._length(request)
-        tokens = request.prompt if as_trunk else self._preempted.get(index, request.prompt)
         edit_ids = by_position((UNEDITED,) if as_trunk else request.edit_ids, length)
+        edit_ids[len(request.prompt) - 1] |= PAUSED * request.marks.paused
+        begun = None if as_trunk else self._preempted.get(index)
+        tokens, edit_ids, marks = begun or _Progress(request.prompt, edit_ids, request.marks)
         contents, prefix = page_contents(tokens[:-1], edit_ids, page), len(tokens) - 1
         seat = self._seat(index, contents, prefix, prefix if as_trunk else length - 1)
         if seat is not None:
             self._tokens[seat, :length] = [*tokens, *[~seat] * (length - len(tokens))]
-            self._edit_ids[seat, :length] = edit_ids
+            self._edit_ids[seat, :length], self._marks[seat] = edit_ids, marks
             self._known[seat], self._seeds[seat] = len(tokens), request.seed
         return seat
 
     def _preempt(self, seat: int) -> None:
-        self._preempted[int(self.request[seat])] = self._tokens[seat, : self._known[seat]].tolist()
+        index, tokens = int(self.request[seat]), self._tokens[seat, : self._known[seat]].tolist()
+        edit_ids = self._edit_ids[seat, : self._length(self.requests[index])].copy()
+        self._preempted[index] = _Progress(tokens, edit_ids, self._marks[seat].tolist())
         super()._preempt(seat)
 
     def _pack(self, size: int, runs: Runs, decoding: int = 0) -> Step:
@@ -97,6 +113,7 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
         parts.tokens[:count], parts.edit_ids[:count] = self._tokens[cells], self._edit_ids[cells]
         seeds = self._seeds[seats] ^ runs.ends[:decoding].astype(np.uint64)
         parts.seats[:decoding], parts.seeds[:decoding] = seats, seeds.view(np.int32).reshape(-1, 2)
+        parts.marks[:decoding] = self._marks[seats]
         return step
 
     def _launch(self, plan: StepPlan) -> tuple[list[StepPlan], jax.Array | None]:
@@ -113,28 +130,57 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
         return plans, self.runner.run(self.cache, steps, self.edit, self.choosing, rows)
 
     def _collect(self, seats: Indices, results: np.ndarray) -> Iterator[Completion]:
-        if results.ndim > 1:
-            results, scores = results[:, 0], results[:, 1].view(np.float32).tolist()
+        results, sampler = results.reshape(len(seats), results[:1].size or 1), self.choosing.sampler
+        tokens, at = results[:, 0], self._known[seats]
+        if (tokens == NOT_FINITE).any():
+            raise InputError(NOT_FINITE_STATES)
+        if sampler.scores is not None:
+            scores = results[:, -1].view(np.float32).tolist()
             for index, score in zip(self.request[seats].tolist(), scores, strict=True):
                 self._log_probs.setdefault(index, []).append(score)
-        if (results == NOT_FINITE).any():
-            raise InputError(NOT_FINITE_STATES)
-        self._tokens[seats, self._known[seats]] = results
-        self._known[seats] += 1
-        is_full = self._known[seats] > self.end[seats]
-        for seat in seats[is_full | self._is_watched | self.stops.may_end(results)].tolist():
-            index = int(self.request[seat])
-            output = self._tokens[
-                seat, len(self.requests[index].prompt) : self._known[seat]
-            ].tolist()
-            if at_end_token := output[-1] in self.stops.end_tokens:
-                output.pop()
-            ended = at_end_token or self.stops.reached(output)
-            if ended or self._known[seat] > self.end[seat]:
-                self._vacate(seat)
-                self._preempted.pop(index, None)
-                del self.requests[index]
-                kept = self._log_probs.pop(index)[: len(output)] if self._log_probs else None
-                yield Completion(index, self.stops.text(output), output, ended, kept)
-            elif self.requests[index].watched:
-                yield Completion(index, self.stops.settled_text(output), output, None)
+        self._tokens[seats, at], self._known[seats] = tokens, at + 1
+        matters = (at >= self.end[seats]) | self._is_streamed | self.stops.may_end(tokens)
+        if sampler.guard and len(seats):
+            self._marks[seats] = results[:, 1 : 1 + len(Marks())]
+            marks = Marks(*self._marks[seats].T)
+            self._edit_ids[seats, at] |= PAUSED * marks.paused
+            matters |= marks.doubt >= DRIFTED
+        return filter(None, map(self._review, seats[matters].tolist()))
+
+    def _review(self, seat: int) -> Completion | None:
+        """Ends a row, takes it back, or lets it go on."""
+        request, marks = self.requests[index := int(self.request[seat])], Marks(*self._marks[seat])
+        start, known = len(request.prompt), int(self._known[seat])
+        output = self._tokens[seat, start:known].tolist()
+        if at_end_token := output[-1] in self.stops.end_tokens:
+            output.pop()
+        ended = at_end_token or self.stops.reached(output)
+        is_over = ended or known > self.end[seat]
+        if marks.doubt >= DRIFTED:
+            self._steer_from(seat, known - marks.doubted)
+        elif is_over and marks.watched and marks.total >= 0:  # it never showed the language
+            self._steer_from(seat, start)
+        elif is_over:
+            self._vacate(seat)
+            self._preempted.pop(index, None)
+            del self.requests[index]
+            kept = self._log_probs.pop(index)[: len(output)] if request.scored else None
+            return Completion(index, self.stops.text(output), output, ended, kept)
+        elif request.streamed and (not marks.watched or marks.total <= SETTLED):
+            sure = output[: len(output) - marks.doubted]
+            return Completion(index, self.stops.settled_text(sure), sure, None)
+        return None
+
+    def _steer_from(self, seat: int, kept: int) -> None:
+        """Drops all but so many tokens, and reads the last of them again with the control on."""
+        request = self.requests[index := int(self.request[seat])]
+        self._known[seat], self._tokens[seat, kept:] = kept, ~seat
+        self._edit_ids[seat, kept - 1 :] &= ~PAUSED
+        self._marks[seat] = Marks(protects=request.marks.protects)
+        del self._log_probs.get(index, [])[kept - len(request.prompt) :]
+        # A window may have freed keys that it now needs, and a reread output lies in shared pages.
+        if len(self.pools) > 1 or self.prompt_end[seat] >= kept:
+            self._preempt(seat)
+        else:
+            self.position[seat] = kept - 1
+            self.ticket[seat] += 1

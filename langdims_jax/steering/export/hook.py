@@ -33,10 +33,12 @@ def steer(model: Any, lang: Any = None, prompt_length: Any = None) -> Iterator[N
         seen["edited"] = (positions > 0) | CONTROL["edit_first_token"]
         if CONTROL["positions"] == "both":
             return
+        early = int(CONTROL["positions"] == "answer")  # which starts at the prompt's last token
         if prompt_length is not None:
-            is_prompt = positions < torch.as_tensor(prompt_length).to(positions).reshape(-1, 1)
+            ends = torch.as_tensor(prompt_length).to(positions).reshape(-1, 1)
+            is_prompt = positions < ends - early
         elif cache is not None:
-            is_prompt = (positions == 0).any()
+            is_prompt = (positions == 0).any() & (positions <= positions[:, -1:] - early)
         else:
             raise ValueError(
                 f"This control edits only the {CONTROL['positions']}, and without generate's cache "

@@ -46,8 +46,8 @@ class StateEdit:
     Attributes:
         layer: 0 is the embedding output, and j is block j, counted from 1.
         site: "residual", or another named place in that block.
-        positions: "both", "prompt" or "output"; or a position, a list or a slice of them. Negative
-            ones count back from the prompt's end.
+        positions: "both", "prompt", "output" or "answer"; or a position, a list or a slice.
+            Negative ones count back from the prompt's end.
         first_token: whether it is edited where `positions` does not name 0 itself.
     """
 

@@ -21,6 +21,7 @@ from langdims_jax.errors import InputError
 from langdims_jax.hardware.step_sizes import round_up
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.models.sites import (
+    PAUSED,
     STREAM_SITES,
     UNEDITED,
     EditIds,
@@ -93,7 +94,8 @@ class EditMixes:
     def __call__(
         self, site: Site, layer: Int[Array, ""], x: Units, edit_ids: Int[Array, " tokens"]
     ) -> Units:
-        x = self.control(site, layer, x, self.control_ids[edit_ids])
+        paused, edit_ids = edit_ids & PAUSED, edit_ids & ~PAUSED
+        x = self.control(site, layer, x, self.control_ids[edit_ids] | paused)
         for change in self.changes.get(site, ()):
             x = change(change.rows[edit_ids, layer], x)
         return x

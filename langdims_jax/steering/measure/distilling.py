@@ -17,10 +17,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from langdims_jax.hardware.compilation import compile_module
 from langdims_jax.models.decoder.network import Block, DecoderEnds, DenseState
-from langdims_jax.models.sites import UNEDITED, Site, Units
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.packed_batch import PackedBatch, pack_sharing_prefix
-from langdims_jax.steering.edits import Edit, Table
 from langdims_jax.steering.measure.teacher_outputs import TeacherOutput
 
 Shifts = Float[np.ndarray, "edited_layers width"]
@@ -39,6 +37,7 @@ class _Exercise(NamedTuple):
 
     batch: PackedBatch
     state: DenseState  # at the lowest layer that is edited
+    edited: Bool[np.ndarray, " tokens"]
     scored: Int[np.ndarray, " scored"]  # the cells that predict an answer's tokens
     counts: Bool[np.ndarray, " scored"]  # false for padding
     taught: Float[np.ndarray, "scored width"]
@@ -70,12 +69,21 @@ class Distiller:
             for block in decoder.blocks
         ]
 
-    def fit(self, outputs: Sequence[TeacherOutput], k: int, seed: int) -> dict[str, np.ndarray]:
-        """Returns "shifts" of shape (layers + 1, width), and the held-out "losses" by epoch."""
+    def fit(
+        self, outputs: Sequence[TeacherOutput], k: int, seed: int, on_answer: bool = False
+    ) -> dict[str, np.ndarray]:
+        """Returns "shifts" of shape (layers + 1, width), and the held-out "losses" by epoch.
+
+        With `on_answer`, they are fitted to act from the prompt's last token on.
+        """
         taught, difference, deviations = self._teach(outputs)
         held = max(1, round(_HELD_OUT_SHARE * len(outputs)))
-        held_out = self._exercises(outputs[:held], taught[:held])
-        exercises = self._exercises(outputs[held:], taught[held:]) if outputs[held:] else held_out
+        held_out = self._exercises(outputs[:held], taught[:held], on_answer)
+        exercises = (
+            self._exercises(outputs[held:], taught[held:], on_answer)
+            if outputs[held:]
+            else held_out
+        )
 
         def applied(shifts: Shifts) -> Shifts:
             """Each layer's k largest. The others still learn, and can take their place."""
@@ -114,7 +122,7 @@ class Distiller:
         """Unedited, from layer 0 to `depth`."""
         states = [self._embed(batch.tokens, batch.positions)]
         for layer, block in enumerate(self._blocks[:depth], 1):
-            states.append(block(np.int32(layer), states[-1], batch, None))
+            states.append(block(np.int32(layer), states[-1], batch))
         return states
 
     def _teach(self, outputs: Sequence[TeacherOutput]) -> tuple[list[Taught], Shifts, Shifts]:
@@ -139,7 +147,7 @@ class Distiller:
         return [taught[n] for n in range(len(outputs))], answered - asked, deviations
 
     def _exercises(
-        self, outputs: Sequence[TeacherOutput], taught: Sequence[Taught]
+        self, outputs: Sequence[TeacherOutput], taught: Sequence[Taught], on_answer: bool
     ) -> list[_Exercise]:
         starts = np.array([len(each.prompt) - 1 for each in outputs])
         fewest = [len(each.prompt) + len(each.answer[:_FEWEST_ANSWERED]) for each in outputs]
@@ -152,21 +160,15 @@ class Distiller:
             scored, counts = np.resize(cells, size), np.arange(size) < len(cells)
             wanted = np.stack([taught[batch.owners[cell]][past[cell]] for cell in scored])
             state = self._read(batch, self._layers[0])[-1]
-            exercises.append(_Exercise(batch, state, scored, counts, wanted))
+            edited = (batch.owners >= 0) & (past >= 0) if on_answer else batch.positions > 0
+            exercises.append(_Exercise(batch, state, edited, scored, counts, wanted))
         return exercises
 
 
 def _read_block(
-    block: Block, layer: Int[Array, ""], state: DenseState, batch: PackedBatch, edit: Edit | None
+    block: Block, layer: Int[Array, ""], state: DenseState, batch: PackedBatch
 ) -> DenseState:
-    def tap(site: Site, x: Units) -> Units:
-        return x if edit is None else edit(site, layer, x, _edit_ids(batch))
-
-    return block.without_cache(layer, state, batch.positions[None], batch.visible[None], tap)
-
-
-def _edit_ids(batch: PackedBatch) -> Int[Array, " tokens"]:
-    return jnp.where(batch.positions > 0, 1, UNEDITED)
+    return block.without_cache(layer, state, batch.positions[None], batch.visible[None])
 
 
 def _past(batch: PackedBatch, starts: Int[np.ndarray, " sequences"]) -> Int[np.ndarray, " tokens"]:
@@ -181,16 +183,12 @@ def _loss(
     exercise: _Exercise,
 ) -> Float[Array, ""]:
     (ends, blocks), batch = student, exercise.batch
-    rows = np.zeros((2, ends.config.layers + 1), np.int32)
-    rows[1, layers] = range(1, len(layers) + 1)
-    values = jnp.pad(shifts, ((1, 0), (0, 0)))
-    table = Table(jnp.asarray(rows), jnp.ones(values.shape, bool), values)
-    edit = Edit(jnp.ones(2), jnp.ones(2, bool), jnp.zeros(2, bool), {Site.RESIDUAL: table})
-    hidden = edit(Site.RESIDUAL, jnp.int32(layers[0]), exercise.state.hidden, _edit_ids(batch))
-    state = exercise.state._replace(hidden=hidden)
-    for layer, block in enumerate(blocks, layers[0] + 1):
-        own = edit if layer in layers else None
-        state = _read_block(block, jnp.int32(layer), state, batch, own)
+    state = exercise.state
+    for layer, block in enumerate([None, *blocks], layers[0]):
+        state = _read_block(block, jnp.int32(layer), state, batch) if block else state
+        if layer in layers:
+            shift = exercise.edited[:, None] * shifts[layers.index(layer)]
+            state = state._replace(hidden=state.hidden + shift)
     predicted = jax.nn.log_softmax(ends.logits(state.hidden[exercise.scored]))
     wanted = jax.nn.log_softmax(ends.logits(jnp.asarray(exercise.taught)))
     return jnp.sum(optax.losses.kl_divergence_with_log_targets(predicted, wanted) * exercise.counts)

@@ -10,9 +10,10 @@ from jaxtyping import Int
 from langdims_jax.data.corpus import Corpus, read_corpus
 from langdims_jax.data.downloads import SAMPLE
 from langdims_jax.data.examples import Example
-from langdims_jax.data.languages import ENGLISH, language_name
+from langdims_jax.data.languages import language_name
 from langdims_jax.errors import InputError
 from langdims_jax.runtime.model import LanguageModel
+from langdims_jax.steering.measure.drift import sample_sentences
 
 type Codes = tuple[str, ...]
 Tokens = tuple[tuple[int, ...], ...]
@@ -84,8 +85,7 @@ class SentenceDraws:
         few, the built-in sample's."""
         spare = slice(-1, -1 - len(measured) - len(taught) - count, -1)
         lines = self._draw((code,), 0, spare) if self.corpus.has(code) else []
-        sample = read_corpus(SAMPLE, [ENGLISH], optional=[code]).lines.get(code, ())
-        texts = dict.fromkeys([*(text for (text,) in lines), *sample])
+        texts = dict.fromkeys([*(text for (text,) in lines), *sample_sentences(code)])
         encoded = zip(texts, self._model.tokenizer.encode(list(texts)), strict=True)
         return [x for x, tokens in encoded if x not in taught and tuple(tokens) not in measured][
             :count

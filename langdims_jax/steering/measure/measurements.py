@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Int8
 
 from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
@@ -22,6 +22,7 @@ from langdims_jax.runtime.replicas import Copy, SharedJob, everywhere
 from langdims_jax.runtime.states.capturing import Probe, capture_states
 from langdims_jax.runtime.states.reading import require_finite
 from langdims_jax.steering.control import LanguageControl
+from langdims_jax.steering.measure import drift
 from langdims_jax.steering.measure.dimensions import massive_dimensions
 from langdims_jax.steering.measure.distilling import Distiller
 from langdims_jax.steering.measure.draws import KOJIMA_LANGUAGES, SentenceDraws, Tokens
@@ -69,6 +70,7 @@ class MeasureOptions(NamedTuple):
     pool_first_token: bool | None
     contrast_langs: Sequence[str] | None
     decoding: Decoding
+    positions: str
 
 
 class Measurements:
@@ -183,6 +185,19 @@ class Measurements:
 
         return list(map(of, self.draw(cell).values()))
 
+    def evidence(self, cell: Cell) -> Int8[np.ndarray, " vocab"]:
+        """From the corpus's sentences or the sample's, or else from the teacher's answers."""
+
+        def predicted(code: str) -> np.ndarray:
+            texts = self.draws.unseen(code, (), (), drift.SENTENCES)
+            if not texts:
+                answers = self._teacher_outputs(cell.sentences, cell.seed)[code]
+                texts = [self.model.tokenizer.decode(each.answer) for each in answers]
+            task = _Task(len(texts), lambda model: {"mean": drift.mean_prediction(model, texts)})
+            return self._kept("predictions", texts, lambda: task)["mean"]
+
+        return drift.drift_evidence(predicted(cell.lang), predicted(self.draws.source))
+
     def neurons(self, cell: Cell, quantity: str) -> list[PerNeuron]:
         """A quantity of `measure_neurons`, for those of the cell's languages that have it."""
         measured = self._neurons(cell.sentences, cell.seed)
@@ -237,6 +252,8 @@ class Measurements:
         return teacher_outputs(self.model, decoding, chat, self.prompts, examples, self.judge)
 
     def _distil(self, pattern: Cell) -> Arrays:
+        on_answer = self._options.positions == "answer"
+
         def prepare() -> _Task:
             outputs = self._teacher_outputs(pattern.sentences, pattern.seed)[pattern.lang]
 
@@ -244,11 +261,13 @@ class Measurements:
                 assert pattern.k and pattern.seed is not None
                 name = language_name(pattern.lang)
                 logger.info("Distilling %s from %d answers", name, len(outputs))
-                return self._distiller(model).fit(outputs, pattern.k, pattern.seed)
+                return self._distiller(model).fit(outputs, pattern.k, pattern.seed, on_answer)
 
             return _Task(len(outputs), compute)
 
-        return self._kept("distilled", [pattern, self.draw(pattern)], prepare)
+        return self._kept(
+            "distilled", [pattern, self.draw(pattern), *["answer"] * on_answer], prepare
+        )
 
     def _kept(self, kind: str, inputs: Any, prepare: Callable[[], _Task]) -> Arrays:
         """`prepare` may use all copies."""

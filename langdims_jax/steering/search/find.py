@@ -64,11 +64,12 @@ class ControlSearch(Search):
     def run(self, folder: Path, found: Control | None = None) -> Iterator[Control]:
         """Yields the control anew as each language is added to those already `found`."""
         self.keep_in(open_trials(folder))
-        site, positions, first_token = self.maker.placement
+        site, positions, first_token, steer, _ = self.maker.placement
         record = {"settings": self.identity.settings, "files": self.draws.corpus.origins}
         record["versions"] = versions()
         first = get_method(self._methods[0]).takes_first_token(first_token)
-        control = found or Control({}, model_record(self.model), site, positions, record, first)
+        when = first, steer, self.maker.placement.protects
+        control = found or Control({}, model_record(self.model), site, positions, record, *when)
         self.measure(x for x in self.candidates.contests if x.lang not in control.languages)
         for code in self.codes:
             if code not in control.languages:
@@ -156,7 +157,7 @@ class ControlSearch(Search):
 
     def _with_cost(self, cell: Cell) -> LanguageControl:
         (costs,) = self.costs([cell], lambda _: self.unseen_texts(cell.lang, COST_SENTENCES))
-        return self.measurements.derive(cell).having(cost=costs[cell])
+        return self.maker.spec(cell).language.having(cost=costs[cell])
 
     def _tune(self, cells: Sequence[Cell]) -> tuple[Cell, Fields]:
         """The best cell, and its figures, with every cell's under "trials"."""

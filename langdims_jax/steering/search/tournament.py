@@ -18,7 +18,7 @@ from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.generate.stops import StopStrings
 from langdims_jax.runtime.replicas import PIECE_ROWS, Copy, SharedJob
 from langdims_jax.steering.edits import Entry, build_edit
-from langdims_jax.steering.requests import editing, steered_request
+from langdims_jax.steering.requests import editing, guarded, steered_request
 from langdims_jax.steering.search.choosing import Bracket, Totals, points
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.steering.search.trials import Prompt, Trial, TrialMaker, Trials
@@ -176,7 +176,8 @@ class _Player:
             self._heats = dict(self._copy.agree(lambda: self._fitting(begun[0].heat)))
             cells = dict.fromkeys(itertools.chain(*self._heats.values()))
             self._specs = {x: editing(self._all.specs[self._all.bracket.cells[x]]) for x in cells}
-            edit, entries = build_edit(model.config, list(filter(None, self._specs.values())))
+            tables, entries = build_edit(model.config, list(filter(None, self._specs.values())))
+            edit, self._marks = guarded(model, tables, self._specs.values())
             self._entries = {cell: x and entries[x] for cell, x in self._specs.items()}
             share = self._all.missing // self._all.job.copies
             job = self._outline(), maker.decoding, stops, edit, maker.batch_size, share
@@ -215,7 +216,8 @@ class _Player:
     def _request(self, asked: _Asked) -> Request:
         cell, _, (_, tokens, limit) = asked
         entry: Entry | None = self._entries[cell]
-        return steered_request(tokens, limit, self._specs[cell], entry)
+        spec = self._specs[cell]
+        return steered_request(tokens, limit, spec, entry)._replace(marks=self._marks[spec])
 
     def _fitting(self, first: int) -> list[tuple[int, Sequence[int]]]:
         """The heats from this one on that one edit has room for, each with its possible cells."""

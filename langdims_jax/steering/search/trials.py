@@ -9,6 +9,7 @@ from langdims_jax.models.sites import Site
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.steering.edits import MAX_ROWS, MAX_SPECS, EditSpec
 from langdims_jax.steering.measure.measurements import Measurements
+from langdims_jax.steering.recipe import ON_DRIFT
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.store.generations import Output
 from langdims_jax.store.journal import Journal
@@ -37,6 +38,12 @@ class Placement(NamedTuple):
     site: str
     positions: str
     edit_first_token: bool | None
+    steer: str
+    task: str
+
+    @property
+    def protects(self) -> bool:
+        return self.task == "chat"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +59,12 @@ class TrialMaker:
     def spec(self, cell: Cell, like: EditSpec | None = None) -> EditSpec:
         """`like` is of the same pattern, whose values are then shared."""
         language = like.language if like else self.measurements.derive(cell)
-        site, positions, first_token = self.placement
+        site, positions, first_token, steer, _ = self.placement
         alpha, first = 1.0 if cell.alpha is None else cell.alpha, cell.kind.takes_first_token
-        return EditSpec(
-            language, Site[site.upper()], cell.layer, alpha, positions, first(first_token)
-        )
+        if (on_drift := steer == ON_DRIFT and len(language.indices) > 0) and not like:
+            language = language.having(evidence=self.measurements.evidence(cell))
+        where = Site[site.upper()], cell.layer, alpha, positions, first(first_token)
+        return EditSpec(language, *where, on_drift, self.placement.protects)
 
     def specs(self, cells: Iterable[Cell]) -> dict[Cell, EditSpec]:
         specs, patterns = dict[Cell, EditSpec](), dict[Cell, EditSpec]()

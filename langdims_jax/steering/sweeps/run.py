@@ -18,7 +18,7 @@ from langdims_jax.steering.lens import look_through
 from langdims_jax.steering.measure.relevance import relevance, with_language_success
 from langdims_jax.steering.recipe import Recipe
 from langdims_jax.steering.search.candidates import default_anchor, default_k
-from langdims_jax.steering.search.choosing import Bracket
+from langdims_jax.steering.search.choosing import TEST, Bracket
 from langdims_jax.steering.search.corpora import CorpusLike
 from langdims_jax.steering.search.grid import Cell, Grid
 from langdims_jax.steering.search.search import Progress

@@ -1,0 +1,146 @@
+"""Whether steered answers stay right, and code stays whole, beside an instruction.
+
+    langdims find --model=MODEL --task=chat --steer=on_drift --langs=es,de --out=chat.safetensors
+    python experiments/benchmarks/answers.py --control=chat.safetensors --xquad=FOLDER
+
+XQuAD's contexts are English. All ways run in one job, so that they share each context's keys.
+"""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+from absl import app, flags
+
+import langdims_jax as ld
+from langdims_jax.data.examples import Wanted, read_examples
+from langdims_jax.metrics.identification import Identifier
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string("control", None, "A chat control, whose model is used.", required=True)
+flags.DEFINE_string("xquad", None, "The folder with xquad.en.json and the others.")
+flags.DEFINE_list("questions", "200,500", "The first and the end, in the files' order.")
+flags.DEFINE_list("langs", "es,de", "The wanted languages.")
+flags.DEFINE_list("parts", "target,english,code", "Questions in either language, and code.")
+flags.DEFINE_list("ways", "unsteered,instruction,on_drift,instruction+on_drift", "Also always.")
+flags.DEFINE_integer("requests", 100, "How many requests for code or JSON.")
+flags.DEFINE_string("out", None, "Also write every output to this JSON file.")
+
+INSTRUCTION = "{source}\nAnswer in {language}."
+_TASKS = """add two numbers; reverse a string; test whether a number is even; find the largest item
+    of a list; count the vowels in a word; compute a factorial; test for a palindrome; turn Celsius
+    into Fahrenheit; square each item of a list; remove duplicates from a list; sum the digits of a
+    number; find the mean of a list; swap the keys and values of a dictionary; count the words in a
+    sentence; find the area of a circle; test for a leap year; join two lists; capitalise each word;
+    find the smallest of three numbers; compute a Fibonacci number; sort a list in reverse; test
+    whether a list is empty; turn minutes into seconds; find the last item of a list; clamp a
+    number to a range"""
+_THINGS = """a book; a city; a car; a film; a student; a recipe; a planet; a song; a hotel; a dog; a
+    river; an employee; a laptop; a flight; a museum; a football team; a bank account; a plant; a
+    train; a painting; a restaurant; a mountain; a bicycle; a country; a meeting"""
+
+
+def code_requests() -> list[str]:
+    """A language model wrote these."""
+    tasks, things = (" ".join(text.split()).split("; ") for text in (_TASKS, _THINGS))
+    return [
+        request
+        for task, thing in zip(tasks, things, strict=True)
+        for request in (
+            f"Write a Python function to {task}.",
+            f"Give a JSON object with three fields that describes {thing}.",
+            f"How do I {task} in Python? Show short code.",
+            f"Describe {thing} in JSON, with a name and a year.",
+        )
+    ]
+
+
+def parses(output: str) -> bool:
+    """Whether its first whole code block, or else its braces, hold Python or JSON."""
+    block = re.search(r"```(\w*)\n(.*?)```", output, re.DOTALL)
+    try:
+        if block and block[1] != "json" and not block[2].lstrip().startswith("{"):
+            return any(not isinstance(x, ast.Expr) for x in ast.parse(block[2]).body)
+        text = block[2] if block else output
+        return bool(json.JSONDecoder().raw_decode(text[text.index("{") :])[0])
+    except SyntaxError, ValueError:
+        return False
+
+
+def run(model: ld.LanguageModel, control: ld.Control, rows: list[tuple], limit: int) -> dict:
+    """A row is a key, a way, a language and a prompt. Returns the outputs of each key and way."""
+    prompts, langs = [], []
+    for _, way, code, prompt in rows:
+        prompts.append(ld.fill_template(INSTRUCTION, prompt, code) if "instr" in way else prompt)
+        steer = next((each for each in ("always", "on_drift") if each in way), None)
+        protect = "unprotected" not in way
+        langs.append(steer and ld.Steering(code, steer=steer, protect=protect))
+    outputs, found = ld.generate(model, prompts, control, langs, ld.Decoding(limit), chat=True), {}
+    for (key, way, *_), output in zip(rows, outputs, strict=True):
+        found.setdefault(key, {}).setdefault(way, []).append(output)
+    return found
+
+
+def ask(model: ld.LanguageModel, control: ld.Control, forms: list[str]) -> dict:
+    chosen, rows, golds = slice(*map(int, FLAGS.questions)), [], {}
+    for form in forms:
+        wanted = Wanted(FLAGS.langs, "en", (), ask_in_source=form == "english")
+        # Asked in English, the unsteered model never answers in the wanted language.
+        ways = [way for way in FLAGS.ways if form == "target" or way != "unsteered"]
+        for code, examples in read_examples([FLAGS.xquad], wanted).items():
+            golds[key := f"{code}, {form} question"] = code, [x.answers for x in examples[chosen]]
+            rows += [
+                (n, key, way, code, x.source)
+                for n, x in enumerate(examples[chosen])
+                for way in ways
+            ]
+    found = run(model, control, [row[1:] for row in sorted(rows)], limit=32)
+    for key, outputs in found.items():
+        code, answers = golds[key]
+        for way in FLAGS.ways:
+            if way in outputs:
+                scores = ld.score_questions(outputs[way], code, answers, baselines=outputs)
+                both, lead = scores.both_right, scores.baselines["instruction"]["lead"]
+                print(
+                    f"{key}, {way}: language {scores.acc.value:.1f}, answer "
+                    f"{scores.correct.value:.1f}, both {both.value:.1f} ({both.low:.0f} to "
+                    f"{both.high:.0f}), lead {lead.value:+.1f} "
+                    f"({lead.low:+.1f} to {lead.high:+.1f})"
+                )
+        if {"unsteered", "on_drift"} <= outputs.keys():
+            is_right, pairs = (
+                Identifier(code),
+                zip(outputs["unsteered"], outputs["on_drift"], strict=True),
+            )
+            same = [before == after for before, after in pairs if is_right(before)]
+            print(f"{key}: on_drift left {sum(same)} of {len(same)} in the language unchanged")
+    return found
+
+
+def ask_for_code(model: ld.LanguageModel, control: ld.Control) -> dict:
+    code, requests = FLAGS.langs[0], code_requests()[: FLAGS.requests]
+    plain = run(model, control, [("code", "unsteered", code, x) for x in requests], limit=96)
+    whole = [
+        x for x, output in zip(requests, plain["code"]["unsteered"], strict=True) if parses(output)
+    ]
+    ways = ("on_drift", "on_drift, unprotected")
+    found = run(model, control, [("code", way, code, x) for x in whole for way in ways], limit=160)
+    for way, outputs in found["code"].items():
+        print(f"{way}: {sum(map(parses, outputs))} of the {len(whole)} that parsed unsteered parse")
+    return {"code": plain["code"] | found["code"]}
+
+
+def main(_: list[str]) -> None:
+    control, found = ld.load_control(FLAGS.control), {}
+    model = ld.load_model(control.model["name"])
+    if forms := [part for part in FLAGS.parts if part != "code"]:
+        found |= ask(model, control, forms)
+    if "code" in FLAGS.parts:
+        found |= ask_for_code(model, control)
+    if FLAGS.out:
+        Path(FLAGS.out).write_text(json.dumps(found, ensure_ascii=False, indent=1), "utf-8")
+
+
+if __name__ == "__main__":
+    app.run(main)
