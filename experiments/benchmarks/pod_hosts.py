@@ -121,7 +121,10 @@ def prepare(folder: Path, corpus: str) -> dict:
         config = transformers.AutoConfig.for_model(**sizes, eos_token_id=tokenizer.eos_token_id)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
-    model, task = ld.LanguageModel(folder / "deep", "float32"), ld.Task(corpus, test_sentences=1)
+    model, task = (
+        ld.LanguageModel(folder / "deep", "float32"),
+        ld.Task(corpus, test_sentences=1, cost_sentences=0),
+    )
     grid = dataclasses.replace(_GRID, select=False)
     ld.sweep(model, corpus, task, _LANGS, folder / "first", grid, _RECIPE, ld.Decoding(1))
     return {}
@@ -203,7 +206,13 @@ def simulate(
     )
     with ld.shared_output(f"{out}/sweep") as path:
         ld.sweep(
-            model, corpus, ld.Task(corpus, test_sentences=sentences), _LANGS, path, grid, _RECIPE
+            model,
+            corpus,
+            ld.Task(corpus, test_sentences=sentences, cost_sentences=0),
+            _LANGS,
+            path,
+            grid,
+            _RECIPE,
         )
         found["finishing"] = time.time() - found["end"]
     board, start = Board(), time.time()
@@ -219,7 +228,10 @@ def really_sweep(folder: Path, host: list, corpus: str, out: str) -> dict:
     model, spent = ld.load_model(folder / "shallow", dtype="float32"), []
     grid = ld.Grid(["paper"], layers=[1], alphas=[0.5, 1, 1.5, 2], sentences=[5])
     for number, sentences in enumerate([100, 600] * 4):
-        start, task = time.process_time(), ld.Task(corpus, test_sentences=sentences)
+        start, task = (
+            time.process_time(),
+            ld.Task(corpus, test_sentences=sentences, cost_sentences=0),
+        )
         with ld.shared_output(f"{out}/{number}") as path:
             ld.sweep(model, corpus, task, _LANGS, path, grid, _RECIPE, ld.Decoding(8))
         spent.append(time.process_time() - start)

@@ -89,6 +89,7 @@ def sweep_command(folder: Path, count: int, flags: list[str]) -> dict:
     with tempfile.TemporaryDirectory() as out:
         files = f"--model={model}", f"--test={folder / 'test.jsonl'}", f"--out={out}"
         command = ["sweep", *files, f"--test_sentences={count}", "--langs=fr", "--methods=paper"]
+        command.append("--cost_sentences=0")  # which the peer does not measure
         status, seconds = timed(lambda: run([*command, *flags]), 1)
         assert status == 0
         with Path(out, "generations.jsonl").open("rb") as file:

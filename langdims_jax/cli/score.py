@@ -101,8 +101,10 @@ def _last_message(row: Row) -> str:
     from langdims_jax.data.conversations import last_message
     from langdims_jax.data.prompts import row_prompt
 
-    is_asked = row.value("messages") or row.value("question")
-    return last_message(row_prompt(row, "prompt", False)) if is_asked else ""
+    try:
+        return last_message(row_prompt(row, "prompt", with_system=False))
+    except InputError:  # a row needs no prompt to be scored
+        return ""
 
 
 def _score_questions(
@@ -128,9 +130,10 @@ def _score_questions(
     baselines = {}
     for file in values.compare or ():
         others = _read(values, file)[0]
-        if list(map(gold_answers, others)) != list(map(gold_answers, rows)) or len(others) != len(
-            rows
-        ):
+        asked, own_asked = (
+            [(x.text("id"), gold_answers(x)) for x in each] for each in (others, rows)
+        )
+        if asked != own_asked:
             raise InputError(f"{file} does not hold the same questions in the same order.")
         baselines[file] = [row.required_text(field) for row in others]
     outputs = [row.required_text(field) for row in rows]

@@ -18,8 +18,8 @@ def gold_answers(row: Row) -> list[str]:
     """Under `answer` or `answers`: a text, a list of texts, or SQuAD's objects with a `text`."""
 
     def texts(value: Any) -> list[str]:
-        if isinstance(value, dict) and "text" in value:
-            return texts(value["text"])
+        if isinstance(value, dict):
+            return texts(value.get("text"))
         if isinstance(value, list):
             return [text for each in value for text in texts(each)]
         return [(row._replace(fields={"answer": value}).text("answer") or "").strip()]

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from langdims_jax.models.attention import KeyValues
-from langdims_jax.models.decoder.network import Block, DecoderEnds, TokenInputs
+from langdims_jax.models.decoder.blocks import Block, TokenInputs
+from langdims_jax.models.decoder.network import DecoderEnds
 from langdims_jax.models.sites import PAUSED, Hidden, Intervention, Site, Units
 from langdims_jax.runtime.generate.guard import Marks
 from langdims_jax.runtime.paged_attention.kernels import Kernel

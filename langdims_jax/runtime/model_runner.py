@@ -19,7 +19,8 @@ from jaxtyping import Array, Float, Int
 
 from langdims_jax.hardware.compilation import compile_module, into_stages
 from langdims_jax.hardware.step_sizes import round_up, step_sizes_for
-from langdims_jax.models.decoder.network import Decoder, DecoderEnds, TokenInputs
+from langdims_jax.models.decoder.blocks import TokenInputs
+from langdims_jax.models.decoder.network import Decoder, DecoderEnds
 from langdims_jax.models.sites import Hidden, Intervention, Site
 from langdims_jax.runtime import decoder_programs as programs
 from langdims_jax.runtime.decoder_programs import Latest, LayerPlan, States

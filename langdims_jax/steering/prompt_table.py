@@ -15,6 +15,7 @@ from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.edits import Steering
 from langdims_jax.steering.generation import Job
+from langdims_jax.steering.requests import without_auto
 from langdims_jax.steering.templates import fill_template, template_fields, template_text
 from langdims_jax.store.generations import Output
 from langdims_jax.store.identity import digest
@@ -47,10 +48,11 @@ class PromptTable:
         with_system = options.get("chat") is not False and "{system}" not in (text or "")
         if text and control and any(each.template for each in control.languages.values()):
             text = "{source}"  # the control brings its own prompt
-        self.rows, prompts, steerings = list(rows), list[AnyPrompt](), list[Steering | None]()
+        self.rows, given, prompts = list(rows), list[AnyPrompt](), list[AnyPrompt]()
+        steerings: list[Any] = []
         for index, row in enumerate(rows):
             column = "source" if text and row.text("source") is not None else "prompt"
-            prompt = row_prompt(row, column, with_system)
+            given.append(prompt := row_prompt(row, column, with_system))
             code = _language(row, default, control) if control or names_language else None
             steerings.append(Steering(code, **overrides) if control and code else None)
             if code == AUTO_LANG:  # the output says what was found, for `score`
@@ -65,6 +67,8 @@ class PromptTable:
                     prompt, functools.partial(fill_template, text, lang=code, fields=own)
                 )
             prompts.append(prompt)
+        if control:  # by the user's own words, and not the template's
+            steerings = without_auto(steerings, given, control)
         places = [row.place for row in rows]
         self.job = Job(model, prompts, control, steerings, decoding, places=places, **options)
         self.settings = {

@@ -59,7 +59,7 @@ def steer_prompts(
         chat = converses
     if control and lang is not None:
         langs = [lang] * len(prompts) if isinstance(lang, str | Steering) else list(lang)
-        lang = _without_auto(langs, prompts, control) if len(langs) == len(prompts) else langs
+        lang = without_auto(langs, prompts, control) if len(langs) == len(prompts) else langs
     specs = specs_for(model, len(prompts), control, lang, allow_other_weights)
     asked = list(map(_as_asked, prompts, specs, strict=True))
     return SteeredPrompts(asked, specs, uses_chat(control, chat))
@@ -70,7 +70,7 @@ def uses_chat(control: Control | None, chat: bool | None) -> bool:
     return bool(control and control.chat) if chat is None else chat
 
 
-def _without_auto(
+def without_auto(
     langs: Sequence[Lang], prompts: Sequence[AnyPrompt], control: Control
 ) -> list[Lang]:
     """A prompt is left unsteered if the control lacks its language."""

@@ -16,7 +16,8 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from langdims_jax.hardware.compilation import compile_module
-from langdims_jax.models.decoder.network import Block, DecoderEnds, DenseState
+from langdims_jax.models.decoder.blocks import Block, DenseState
+from langdims_jax.models.decoder.network import DecoderEnds
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.packed_batch import PackedBatch, pack_sharing_prefix
 from langdims_jax.steering.measure.teacher_outputs import TeacherOutput
