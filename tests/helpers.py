@@ -13,6 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from langdims_jax.data.downloads import SAMPLE
 from langdims_jax.steering.search.search import Search
+from langdims_jax.steering.sweeps.results import COST_COLUMNS
 from langdims_jax.store.generations import Output
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
@@ -191,3 +192,11 @@ def hooked(oracle, *changes):
             hook = lambda _, x, y=None, how=how: apply(*how, x[0] if y is None else y)  # noqa: E731
             hooks.enter_context(add(hook))
         yield
+
+
+def assert_same_results(first, second):
+    """Rows of results.csv. The costs are sums of floats, and all else is exact."""
+    assert len(first) == len(second) > 0
+    for own, other in zip(first, second, strict=True):
+        costs = {x: pytest.approx(float(other[x]), 1e-3) for x in COST_COLUMNS if other[x]}
+        assert own | {name: float(own[name]) for name in costs} == other | costs

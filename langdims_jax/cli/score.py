@@ -26,7 +26,7 @@ _LABELS = {
     "skipped": "skipped %",
     "on_topic": "on topic %",
     "relevance": "relevance",
-    "steering_score": "harmonic mean",
+    "steering_score": "harm. mean",
     "empty": "empty %",
     "looping": "looping %",
     "copied": "copied %",
@@ -197,8 +197,8 @@ def _column(rows: Sequence[Row], flag: flags.Flag, several: bool = True) -> list
 def render(result: options.Result) -> str:
     known = [key for key in _LABELS if result.get(key) is not None]
     lines = [
-        f"{'outputs':<13}{result['n']:>7}",
-        *(f"{_LABELS[k]:<13}{result[k]:7.2f}" for k in known),
+        f"{'outputs':<12}{result['n']:>7}",
+        *(f"{_LABELS[k]:<12}{result[k]:7.2f}" for k in known),
         f"The language was identified by {result['identifier']}.",
     ]
     if "both_right" in result:

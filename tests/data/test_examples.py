@@ -75,7 +75,7 @@ def test_tables_of_either_kind_give_the_same_examples(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("question,answer\nWhy,So", "no rows under `source` and `reference`"),
+        ("query,reply\nWhy,So", "no rows under `source` and `reference`"),
         ("source,answer\nWhy,So", "line 2 has no `reference`"),
         ("source,reference\nWhy,So\nHow,", "line 3: the reference is empty"),
         ("source,reference,lang\nWhy,So,de", "nothing from English into French"),

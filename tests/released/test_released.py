@@ -30,7 +30,11 @@ def rows(path):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_finished_output_is_taken_up_and_nothing_is_made_again(name, cli, monkeypatch):
-    for owner, work in ((scheduler, "Scheduler"), (embedding, "launch"), (batched, "_bases")):
+    for owner, work in (
+        (scheduler.TextScheduler, "run"),
+        (embedding, "launch"),
+        (batched, "_bases"),
+    ):
         monkeypatch.setattr(owner, work, None)
     monkeypatch.setattr(Trainee, "train", None)
     cli(*COMMANDS[name])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import langdims_jax as ld
-from tests.helpers import ENGLISH
+from tests.helpers import ENGLISH, assert_same_results
 from tests.t5s import assert_same_model
 
 SWEEP_ROWS = 2 * (4 * 4 + 2 * 5 + 11 + 16)  # for each seed, three rounds and the test
@@ -39,6 +39,7 @@ class Jobs(NamedTuple):
                 *("--methods=paper", "--layers=2,3", "--alphas=1,2", "--sentences=8"),
                 *("--select", "--seeds=0,1", "--tuning_sentences=20"),
                 *("--test=sample", "--test_sentences=16", "--max_new_tokens=3"),
+                "--cost_sentences=4",
             ],
             "embed": [*vectors, "--langs=eng,fra,deu,hin,tur"],
             "typology": [
@@ -76,7 +77,7 @@ def assert_agree(name, *outs):
     elif name == "sweep":
         first, second = (lines(path / "generations.jsonl") for path in paths)
         assert sorted(first) == sorted(second) and len(first) == SWEEP_ROWS
-        assert lines(paths[0] / "results.csv") == lines(paths[1] / "results.csv")
+        assert_same_results(*([*csv.DictReader(lines(path / "results.csv"))] for path in paths))
     elif name == "embed":
         for lang in ("eng", "fra", "deu", "hin", "tur"):
             np.testing.assert_allclose(*(np.load(x / f"{lang}.npy") for x in paths), atol=1e-4)

@@ -21,6 +21,11 @@ class Bucket(MemoryFileSystem):
     def _strip_protocol(cls, path):
         return path.strip("/")
 
+    def info(self, path, **options):
+        """A real bucket gives a checksum, so a file that is overwritten has another key."""
+        found = super().info(path, **options)
+        return found | ({"crc32c": hash(self.cat_file(path))} if found["type"] == "file" else {})
+
 
 @pytest.fixture
 def bucket(monkeypatch):

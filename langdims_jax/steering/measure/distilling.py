@@ -148,7 +148,7 @@ class Distiller:
         return [taught[n] for n in range(len(outputs))], answered - asked, deviations
 
     def _exercises(
-        self, outputs: Sequence[TeacherOutput], taught: Sequence[Taught], on_answer: bool
+        self, outputs: Sequence[TeacherOutput], taught: Sequence[Taught], on_answer: bool = False
     ) -> list[_Exercise]:
         starts = np.array([len(each.prompt) - 1 for each in outputs])
         fewest = [len(each.prompt) + len(each.answer[:_FEWEST_ANSWERED]) for each in outputs]

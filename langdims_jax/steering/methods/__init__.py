@@ -45,12 +45,15 @@ class Method(NamedTuple):
         return self.on_neurons if given is None else given
 
 
-BUILT_IN = [each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_"]
 REGISTERED: dict[str, Method] = {}
 
 
+def built_in_names() -> list[str]:
+    return [each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_"]
+
+
 def method_names() -> list[str]:
-    return list(dict.fromkeys([*BUILT_IN, *_entry_points(), *REGISTERED]))
+    return list(dict.fromkeys([*built_in_names(), *_entry_points(), *REGISTERED]))
 
 
 @functools.cache
@@ -61,7 +64,7 @@ def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
 @functools.cache
 def get_method(name: str) -> Method:
     """A name that is unknown here gets a stand-in, with which stored work can still be read."""
-    if name in BUILT_IN:
+    if name in built_in_names():
         return importlib.import_module(f"{__name__}.{name}").METHOD
     if name not in REGISTERED and (entry := _entry_points().get(name)):
         try:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from langdims_jax.errors import InputError
 from langdims_jax.steering.control import OPERATIONS, LanguageControl, adding
 from langdims_jax.steering.measure.measurements import Measurements
-from langdims_jax.steering.methods import BUILT_IN, REGISTERED, Method, get_method
+from langdims_jax.steering.methods import REGISTERED, Method, built_in_names, get_method
 from langdims_jax.steering.recipe import AUTO, require_choice
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.store.identity import digest
@@ -34,7 +34,7 @@ def register_method(
         operation: "add", "overwrite" or "add_keeping_norm", with alpha times the vector.
         axes: what is tuned. Without "layer" all layers are edited; with "k", `fit` also gets `k`.
     """
-    if name in (*BUILT_IN, AUTO) or not re.fullmatch(r"[a-z][a-z0-9_-]*", str(name)):
+    if name in (*built_in_names(), AUTO) or not re.fullmatch(r"[a-z][a-z0-9_-]*", str(name)):
         raise InputError(f"A new method needs a name of its own, in lower case, not {name!r}.")
     if not callable(fit):
         raise InputError(f"The method {name} needs a function.")

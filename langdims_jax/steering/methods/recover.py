@@ -7,5 +7,6 @@ METHOD = diffmean.METHOD._replace(
     derive=lambda measured, cell: diffmean.derive(measured, cell, 1, "add_keeping_norm"),
     axes=("alpha",),
     rank=7,
+    auto_for=(),
     likeliest_alpha=lambda measured, cell: 1.5 / measured.model.config.layers,  # shifts add up
 )

@@ -18,7 +18,7 @@ from langdims_jax.errors import InputError
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control, LanguageControl, load_control, model_record
-from langdims_jax.steering.methods import BUILT_IN, get_method, versions_of
+from langdims_jax.steering.methods import built_in_names, get_method, versions_of
 from langdims_jax.steering.recipe import AUTO, COST_SENTENCES, Recipe
 from langdims_jax.steering.search.candidates import default_anchor, default_k
 from langdims_jax.steering.search.choosing import VALIDATION, Bracket, against_chance, verdict
@@ -143,7 +143,7 @@ class ControlSearch(Search):
 
     def _against_instruction(self, best: Cell) -> Fields:
         """The figures of naming the language, on the same sentences, and the control's lead."""
-        name = next(x for x in BUILT_IN if get_method(x).names_language)
+        name = next(x for x in built_in_names() if get_method(x).names_language)
         told, figures = self._tune([Cell(name, None, best.lang, seed=best.seed)])
         own, other = (
             [x["quality"] for x in self.trials.rows((cell, VALIDATION))] for cell in (best, told)

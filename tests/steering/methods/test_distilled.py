@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import langdims_jax as ld
+from langdims_jax.cli import find
 from langdims_jax.steering.measure import measurements, teacher_outputs
 from langdims_jax.steering.measure.distilling import Distiller
 from langdims_jax.steering.measure.teacher_outputs import TeacherOutput
@@ -79,7 +80,7 @@ def test_lessons_are_never_tuning_sentences_and_need_no_translations(tiny, monke
     assert (len(seen["lessons"]), len(held), seen["lessons"] & held) == (9, 3, set())
 
 
-@pytest.mark.parametrize("winner", ["paper", "distilled"])
+@pytest.mark.parametrize("winner", ["paper", "distilled", "diffmean"])
 def test_the_default_is_the_method_that_does_best(winner, cli, tiny_folder, tmp_path, monkeypatch):
     def favouring(row):
         return choosing.points({"quality": row["quality"] + 200 * (row["method"] == winner)})
@@ -89,13 +90,21 @@ def test_the_default_is_the_method_that_does_best(winner, cli, tiny_folder, tmp_
     result = cli("find", *inputs, "--mesh=1", *(f"--{key}={n}" for key, n in QUICK.items()))
     found = result["languages"]["fr"]
     assert (result["method"], found["method"]) == ("auto", winner)
-    assert {trial["method"] for trial in found["tuning"]["trials"]} == {"paper", "distilled"}
-    assert (ld.load_control(tmp_path / "c")["fr"].operation == "add") == (winner == "distilled")
+    assert {trial["method"] for trial in found["tuning"]["trials"]} == {
+        "paper",
+        "distilled",
+        "diffmean",
+    }
+    assert (ld.load_control(tmp_path / "c")["fr"].operation == "add") == (winner != "paper")
+    told = found["tuning"]["instruction"]
+    assert told["lead"] == pytest.approx(found["tuning"]["quality"] - told["quality"])
+    assert ("does better" in find.render(result)) == (told["lead"] < 0)
 
 
 def test_only_a_choice_that_distilling_lacks_leaves_the_papers_method():
     assert ld.Recipe(layer=5).methods == ld.Recipe(site="pre_mlp").methods == ["paper"]
-    assert ld.Recipe(k=5).methods == ld.Recipe(alpha=1).methods == ["distilled", "paper"]
+    assert ld.Recipe(k=5).methods == ["distilled", "paper"]
+    assert ld.Recipe(alpha=1).methods == ["distilled", "paper", "diffmean"]
     assert ld.Recipe("distilled", k=5).methods == ld.Recipe(task="chat").methods == ["distilled"]
 
 

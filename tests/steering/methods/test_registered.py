@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,7 @@ def test_an_entry_point_gives_the_command_line_a_method(cli, tiny_folder, tmp_pa
     (tmp_path / "my_plugin.py").write_text("def fit(target, source): return target.mean(1)")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(methods, "_entry_points", methods._entry_points.__wrapped__)
+    monkeypatch.delitem(sys.modules, "langdims_jax.cli.find", raising=False)  # it lists the names
     flags = [f"--{name}={value}" for name, value in FIXED.items()]
     flags += [f"--model={tiny_folder}", "--dtype=float32", "--mesh=1", f"--out={tmp_path}/c"]
     found = cli("find", *flags, "--corpus=sample", "--langs=fr", "--method=mine")

@@ -21,7 +21,7 @@ from langdims_jax.steering.search import tournament, trials
 from langdims_jax.steering.sweeps.analyses import Rankings, points
 from langdims_jax.steering.sweeps.plan import SweepPlan
 from langdims_jax.steering.sweeps.results import OVERALL, results, table
-from tests.helpers import ENGLISH, FRENCH
+from tests.helpers import ENGLISH, FRENCH, assert_same_results
 
 LINES = {lang: ld.read_corpus("sample", [lang])[lang] for lang in ("en", "fr", "de")}
 CORPUS = {lang: lines[:40] for lang, lines in LINES.items()}
@@ -120,7 +120,7 @@ def test_files_of_another_origin_are_not_overwritten(run, tmp_path):
 def test_a_killed_sweep_resumes_to_the_same_results(cli, tiny_folder, tmp_path):
     flags = f"--model={tiny_folder}", "--dtype=float32", "--corpus=sample", "--test=sample"
     flags += "--test_sentences=6", "--langs=fr", "--methods=paper", "--layers=1:3"
-    flags += "--alphas=0.5:2:0.5", "--max_new_tokens=20", "--batch_size=2"
+    flags += "--alphas=0.5:2:0.5", "--max_new_tokens=20", "--batch_size=2", "--cost_sentences=2"
     cut, file = tmp_path / "cut", tmp_path / "cut" / "generations.jsonl"
     with subprocess.Popen(
         [sys.executable, "-m", "langdims_jax", "sweep", *flags, f"--out={cut}"]
@@ -133,7 +133,8 @@ def test_a_killed_sweep_resumes_to_the_same_results(cli, tiny_folder, tmp_path):
     assert 5 <= kept.count(b"\n") < 72
     resumed, whole = (cli("sweep", *flags, f"--out={out}") for out in (cut, tmp_path / "whole"))
     assert file.read_bytes().startswith(kept) and len(generations(cut)) == 72
-    assert resumed["results"] == whole["results"] and len(whole["results"]) == 12
+    assert_same_results(resumed["results"], whole["results"])
+    assert len(whole["results"]) == 12
 
 
 @pytest.mark.parametrize("adaptive", [True, False])
