@@ -23,7 +23,7 @@ flags.DEFINE_string("xquad", None, "The folder with xquad.en.json and the others
 flags.DEFINE_list("questions", "200,500", "The first and the end, in the files' order.")
 flags.DEFINE_list("langs", "es,de", "The wanted languages.")
 flags.DEFINE_list("parts", "target,english,code", "Questions in either language, and code.")
-flags.DEFINE_list("ways", "unsteered,instruction,on_drift,instruction+on_drift", "Also always.")
+flags.DEFINE_list("ways", "unsteered,instruction,on_drift", "Also always.")
 flags.DEFINE_integer("requests", 100, "How many requests for code or JSON.")
 flags.DEFINE_string("out", None, "Also write every output to this JSON file.")
 
@@ -124,7 +124,7 @@ def ask_for_code(model: ld.LanguageModel, control: ld.Control) -> dict:
     whole = [
         x for x, output in zip(requests, plain["code"]["unsteered"], strict=True) if parses(output)
     ]
-    ways = ("on_drift", "on_drift, unprotected")
+    ways = ("on_drift", "always", "always, unprotected")
     found = run(model, control, [("code", way, code, x) for x in whole for way in ways], limit=160)
     for way, outputs in found["code"].items():
         print(f"{way}: {sum(map(parses, outputs))} of the {len(whole)} that parsed unsteered parse")

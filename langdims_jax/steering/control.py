@@ -20,6 +20,7 @@ from langdims_jax.models.loading.checkpoint import Checkpoint
 from langdims_jax.models.sites import Site
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.recipe import ALWAYS, POSITIONS, SITES, STEER, require_choice
+from langdims_jax.steering.templates import template_text
 from langdims_jax.store.files import write_atomically
 from langdims_jax.store.identity import digest
 
@@ -123,6 +124,14 @@ class Control:
     @property
     def source_lang(self) -> str:
         return self.record.get("settings", {}).get("source_lang", ENGLISH)
+
+    def instruction(self, lang: str) -> str | None:
+        """For a chat control, the template that names the language."""
+        settings = self.record.get("settings", {})
+        if settings.get("task") != "chat":
+            return None
+        text = template_text(settings["named_template"], self.source_lang)
+        return text.replace("{language}", language_name(self.resolve(lang)))
 
     def __getitem__(self, lang: str) -> LanguageControl:
         return self.languages[self.resolve(lang)]

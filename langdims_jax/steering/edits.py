@@ -73,6 +73,7 @@ class EditSpec(NamedTuple):
     first_token: bool = False  # it is the attention sink, and holds massive activations
     on_drift: bool = False
     protects: bool = False  # verbatim text
+    instruction: str | None = None  # a template that is tried on a drift, before the edit is
 
     def edit_ids(self, number: int, prompt_length: int) -> EditIds:
         return span_ids(number, self.positions, self.first_token, prompt_length)

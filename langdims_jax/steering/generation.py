@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from langdims_jax.data.conversations import GivenPrompt
+from langdims_jax.data.conversations import AnyPrompt, GivenPrompt, rewritten
 from langdims_jax.data.text import THINK
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.completing import complete
@@ -13,8 +13,16 @@ from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.runtime.replicas import all_outputs
 from langdims_jax.steering.control import Control
-from langdims_jax.steering.interventions.tables import Edits
-from langdims_jax.steering.requests import Lang, guarded, steer_prompts, steered_requests
+from langdims_jax.steering.edits import EditSpec
+from langdims_jax.steering.interventions.tables import Edits, edits_of_each
+from langdims_jax.steering.requests import (
+    Lang,
+    guarded,
+    steer_prompts,
+    steered_requests,
+    with_fallback,
+)
+from langdims_jax.steering.templates import fill_template
 from langdims_jax.store.generations import Output
 from langdims_jax.store.identity import digest
 
@@ -43,21 +51,30 @@ class Job:
             model, given, control, lang, think or chat, allow_other_weights, system
         )
         (prompts, specs, self.chat), self.think = asked, think
-        limits = [self._decoding.max_new_tokens] * len(prompts)
         encoded = model.encode(prompts, self.chat, places, think)
         # Where the template opens the reasoning, the output repeats that, so scores can skip it.
         is_open = think and model.tokenizer.as_chat("", think).rstrip().endswith(THINK)
         self._opening = THINK if is_open else ""
-        edit, requests = steered_requests(model.config, encoded, specs, limits, edits)
+        instructed = _instructed(model, prompts, specs, self.chat, think)
+        origins, lists = [*range(len(prompts)), *instructed], edits_of_each(edits, len(prompts))
+        edit, requests = steered_requests(
+            model.config,
+            [*encoded, *instructed.values()],
+            [specs[n] for n in origins],
+            [self._decoding.max_new_tokens] * len(origins),
+            [lists[n] for n in origins],
+        )
         self._edit, marks = guarded(model, edit, specs)
 
         self.requests: list[Request] = []
         repeats = collections.Counter[object]()
-        for prompt, spec, request in zip(prompts, specs, requests, strict=True):
+        for prompt, spec, request in zip(prompts, specs, requests, strict=False):
             # Seeded by the text, so order does not matter, yet a repeated prompt is drawn afresh.
             repeats[prompt] += 1
             seed = int(digest([self._decoding.seed, prompt, repeats[prompt]]), 16)
             self.requests.append(request._replace(seed=seed, scored=log_probs, marks=marks[spec]))
+        for index, fallback in zip(instructed, requests[len(prompts) :], strict=True):
+            self.requests[index] = with_fallback(self.requests[index], fallback)
 
     def run(
         self, only: Iterable[int] | None = None, batch_size: int | None = None
@@ -72,11 +89,30 @@ class Job:
 
     def as_it_comes(self) -> Iterator[str]:
         """The pieces of the only prompt's output."""
-        shown, self.requests = "", [request._replace(streamed=True) for request in self.requests]
+        shown, (request,) = "", self.requests
+        fallback = request.fallback and request.fallback._replace(streamed=True)
+        self.requests = [request._replace(streamed=True, fallback=fallback)]
         for done in self.run():
             if len(done.text) > len(shown) and done.text.startswith(shown):
                 yield done.text[len(shown) :]
                 shown = done.text
+
+
+def _instructed(
+    model: LanguageModel,
+    prompts: Sequence[AnyPrompt],
+    specs: Sequence[EditSpec | None],
+    chat: bool,
+    think: bool,
+) -> dict[int, list[int]]:
+    """The prompts with their controls' instructions, where there is one and it fits."""
+    texts = {
+        index: rewritten(prompt, functools.partial(fill_template, spec.instruction))
+        for index, (prompt, spec) in enumerate(zip(prompts, specs, strict=True))
+        if spec and spec.instruction
+    }
+    encoded = zip(texts, model.tokenizer.encode(list(texts.values()), chat, think), strict=True)
+    return {index: tokens for index, tokens in encoded if len(tokens) <= model.longest_input}
 
 
 def stream(

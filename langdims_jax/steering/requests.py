@@ -140,7 +140,15 @@ def resolve(steering: Steering, control: Control) -> EditSpec:
         positions = "answer"
     protects = control.protect if steering.protect is None else steering.protect
     return EditSpec(
-        language, site, layer, alpha, positions, control.edit_first_token, on_drift, protects
+        language,
+        site,
+        layer,
+        alpha,
+        positions,
+        control.edit_first_token,
+        on_drift,
+        protects,
+        control.instruction(steering.lang) if on_drift else None,
     )
 
 
@@ -184,6 +192,12 @@ def guarded(
         evidence[row] = np.frombuffer(content, np.int8)
     guard = Guard(token_tables(model.tokenizer, model.config.vocab_size), evidence)
     return Guarded(edit, guard), marks
+
+
+def with_fallback(request: Request, fallback: Request) -> Request:
+    """The fallback is the same but for its prompt, and what follows from that."""
+    own = {"prompt": fallback.prompt, "edit_ids": fallback.edit_ids}
+    return request._replace(fallback=request._replace(**own))  # type: ignore[arg-type]
 
 
 def editing(spec: EditSpec | None) -> EditSpec | None:

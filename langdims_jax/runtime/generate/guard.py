@@ -2,7 +2,7 @@
 
 The control pauses inside verbatim text. A row that is only steered on drift starts paused, and
 sums its tokens' evidence for another language. When that passes a threshold, it goes back to where
-the sum began, and is steered from there on.
+the sum began, and is steered from there on, unless its request has a fallback to start instead.
 """
 
 import dataclasses

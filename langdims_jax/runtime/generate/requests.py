@@ -17,6 +17,7 @@ class Request(NamedTuple):
     scored: bool = False  # its tokens' log-probabilities are wanted
     streamed: bool = False  # its output so far is wanted after each token
     marks: Marks = Marks()  # how its guard starts
+    fallback: Request | None = None  # takes its place if it drifts before it shows the language
 
 
 class Completion(NamedTuple):

@@ -69,6 +69,9 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
             runner.compile_ahead(self.cache, self._shapes(prompts), self.edit, self.choosing)
 
     def _length(self, request: Request) -> int:
+        return max(map(self._own_length, (request, request.fallback or request)))
+
+    def _own_length(self, request: Request) -> int:
         return min(len(request.prompt) + request.max_new_tokens, self.runner.config.context)
 
     def _shapes(self, prompt_tokens: int) -> set[StepShape]:
@@ -88,7 +91,7 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
     def _start(self, index: int, as_trunk: bool = False) -> int | None:
         """Seats a request, or `as_trunk` only its unedited prompt."""
         request, page = self.requests[index], self.sizes.page
-        length = self._length(request)
+        length = self._own_length(request)
         edit_ids = by_position((UNEDITED,) if as_trunk else request.edit_ids, length)
         edit_ids[len(request.prompt) - 1] |= PAUSED * request.marks.paused
         begun = None if as_trunk else self._preempted.get(index)
@@ -103,7 +106,7 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
 
     def _preempt(self, seat: int) -> None:
         index, tokens = int(self.request[seat]), self._tokens[seat, : self._known[seat]].tolist()
-        edit_ids = self._edit_ids[seat, : self._length(self.requests[index])].copy()
+        edit_ids = self._edit_ids[seat, : self._own_length(self.requests[index])].copy()
         self._preempted[index] = _Progress(tokens, edit_ids, self._marks[seat].tolist())
         super()._preempt(seat)
 
@@ -156,10 +159,12 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
             output.pop()
         ended = at_end_token or self.stops.reached(output)
         is_over = ended or known > self.end[seat]
-        if marks.doubt >= DRIFTED:
-            self._steer_from(seat, known - marks.doubted)
-        elif is_over and marks.watched and marks.total >= 0:  # it never showed the language
-            self._steer_from(seat, start)
+        has_drifted = marks.doubt >= DRIFTED
+        never_showed = is_over and marks.watched and marks.total >= 0
+        if request.fallback and (never_showed or (has_drifted and marks.total > SETTLED)):
+            self._fall_back(seat, request.fallback)
+        elif has_drifted or never_showed:
+            self._steer_from(seat, known - marks.doubted if has_drifted else start)
         elif is_over:
             self._vacate(seat)
             self._preempted.pop(index, None)
@@ -170,6 +175,15 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
             sure = output[: len(output) - marks.doubted]
             return Completion(index, self.stops.settled_text(sure), sure, None)
         return None
+
+    def _fall_back(self, seat: int, fallback: Request) -> None:
+        """It is seated at once, so that it finds the keys of what the two prompts share."""
+        self.requests[index := int(self.request[seat])] = fallback
+        self._vacate(seat)
+        for begun in (self._preempted, self._log_probs):
+            begun.pop(index, None)
+        if self._start(index) is None:
+            self.waiting.appendleft(index)
 
     def _steer_from(self, seat: int, kept: int) -> None:
         """Drops all but so many tokens, and reads the last of them again with the control on."""

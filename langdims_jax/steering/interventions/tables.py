@@ -105,7 +105,7 @@ def with_edits(
     config: DecoderConfig, control: Edit, requests: Sequence[Request], edits: Edits
 ) -> tuple[Intervention, list[Request]]:
     """The requests under their edits, which act in their order and after the control's."""
-    if not any(lists := _for_each(edits, len(requests))):
+    if not any(lists := edits_of_each(edits, len(requests))):
         return control, list(requests)
     checked, mixes = _Checked(config, lists), dict[_Mix, int]({(UNEDITED, ()): UNEDITED})
 
@@ -134,7 +134,7 @@ def with_edits(
     return _tabulate(config, control, list(mixes), checked), requests
 
 
-def _for_each(edits: Edits, count: int) -> list[tuple[StateEdit, ...]]:
+def edits_of_each(edits: Edits, count: int) -> list[tuple[StateEdit, ...]]:
     def listed(given: object) -> tuple:
         if isinstance(given, StateEdit) or given is None:
             return (given,) * (given is not None)

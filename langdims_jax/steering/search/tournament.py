@@ -18,7 +18,7 @@ from langdims_jax.runtime.generate.requests import Completion, Request
 from langdims_jax.runtime.generate.stops import StopStrings
 from langdims_jax.runtime.replicas import PIECE_ROWS, Copy, SharedJob
 from langdims_jax.steering.edits import Entry, build_edit
-from langdims_jax.steering.requests import editing, guarded, steered_request
+from langdims_jax.steering.requests import editing, guarded, steered_request, with_fallback
 from langdims_jax.steering.search.choosing import Bracket, Totals, points
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.steering.search.trials import Prompt, Trial, TrialMaker, Trials
@@ -214,10 +214,13 @@ class _Player:
         return {number: self._request(each) for number, each in new.items()}
 
     def _request(self, asked: _Asked) -> Request:
-        cell, _, (_, tokens, limit) = asked
+        cell, _, (_, tokens, limit, instructed) = asked
         entry: Entry | None = self._entries[cell]
         spec = self._specs[cell]
-        return steered_request(tokens, limit, spec, entry)._replace(marks=self._marks[spec])
+        request = steered_request(tokens, limit, spec, entry)._replace(marks=self._marks[spec])
+        if instructed and request.marks.watched:
+            return with_fallback(request, steered_request(instructed, limit, spec, entry))
+        return request
 
     def _fitting(self, first: int) -> list[tuple[int, Sequence[int]]]:
         """The heats from this one on that one edit has room for, each with its possible cells."""
@@ -242,5 +245,16 @@ class _Player:
             )
             lists |= {id(own := self._all.prompts(number, cell)): (cell, own) for cell in cells}
         every = (_Asked(cell, 0, prompt) for cell, own in lists.values() for prompt in own)
-        asked.append(max(every, key=lambda each: len(each.prompt.tokens) + each.prompt.limit))
-        return list(map(self._request, asked))
+        longest = max(
+            every,
+            key=lambda x: (
+                max(len(x.prompt.tokens), len(x.prompt.instructed or ())) + x.prompt.limit
+            ),
+        )
+        # Its own cell may have no fallback, where another has.
+        stand_in = (
+            [Request(longest.prompt.instructed, longest.prompt.limit)]
+            if longest.prompt.instructed
+            else []
+        )
+        return [*map(self._request, [*asked, longest]), *stand_in]

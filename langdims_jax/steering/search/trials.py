@@ -30,6 +30,7 @@ class Prompt(NamedTuple):
     example: Example
     tokens: list[int]
     limit: int  # on its output
+    instructed: list[int] | None = None  # what is tried on a drift
 
 
 class Placement(NamedTuple):
@@ -82,6 +83,9 @@ class TrialMaker:
             references = encode([each.reference or "" for each in examples])
             limits = [min(most, 2 * len(each) + 8) for each in references]
         tokens = self.measurements.prompts(code, examples, named)
+        if self.placement.steer == ON_DRIFT and self.placement.task == "chat" and not named:
+            instructed = self.measurements.prompts(code, examples, named=True)
+            return list(map(Prompt, examples, tokens, limits, instructed, strict=True))
         return list(map(Prompt, examples, tokens, limits, strict=True))
 
     def fit_together(self, cells: Iterable[Cell]) -> bool:

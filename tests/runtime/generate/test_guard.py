@@ -164,3 +164,33 @@ def test_find_stores_when_to_steer(cli, tiny_folder, tmp_path):
     control = ld.load_control(tmp_path / "control")
     assert (control.steer, control.protect, control.positions) == ("on_drift", True, "answer")
     assert control["fr"].evidence.shape == (512,)
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+def test_a_chat_control_tries_its_instruction_first_and_reads_only_that(
+    lookahead, tiny_folder, control, use_sizes, monkeypatch
+):
+    use_sizes(lookahead=lookahead)
+    model, prompts = (
+        ld.load_model(tiny_folder, dtype="float32", mesh=1),
+        [" ".join(ENGLISH[n : n + 6]) for n in range(3)],
+    )
+    foreign = control["fr"].having(evidence=np.full(512, 40, np.int8))
+    plain = dataclasses.replace(control, languages={"fr": foreign}, steer="on_drift")
+    chat = dataclasses.replace(
+        plain, record={"settings": {"task": "chat", "named_template": "{source} In {language}:"}}
+    )
+    how = {
+        "decoding": ld.Decoding(6),
+        "edits": [ld.Add(2, np.arange(64) / 99, positions=-1)],
+        "log_probs": True,
+    }
+    expected = ld.generate(model, [f"{x} In French:" for x in prompts], plain, **how)
+    read, forward = [], model.runner.forward
+    monkeypatch.setattr(
+        model.runner, "forward", lambda *x: read.append(int(x[1].parts.firsts[-1])) or forward(*x)
+    )
+    found = ld.generate(model, prompts, chat, **how)
+    assert [(x.tokens, len(x.log_probs)) for x in found] == [(x.tokens, 6) for x in expected]
+    assert sum(read) < 1.3 * sum(map(len, model.encode(prompts)))
+    assert "".join(ld.stream_text(model, prompts[0], chat, **how)) == expected[0]
