@@ -71,7 +71,7 @@ def test_a_flagfile_parses_and_suits_its_model(path, tiny):
     "path", [path for path in COMMANDS if path.parent.name == "small"], ids=str
 )
 def test_a_small_experiment_runs(path, cli, deep_folder, tmp_path):
-    shorter = ["--max_new_tokens=2", "--cost_sentences=0"] * (COMMANDS[path] == "sweep")
+    shorter = ["--max_new_tokens=2"] * (COMMANDS[path] == "sweep")
     cli(
         COMMANDS[path],
         f"--flagfile={path}",

@@ -5,7 +5,7 @@ from absl import flags
 from langdims_jax.cli import options, recipe_flags
 from langdims_jax.cli.flag_table import Choice, Flags
 from langdims_jax.steering.methods import get_method, method_names
-from langdims_jax.steering.recipe import AUTO, SETTINGS, TASKS, Recipe
+from langdims_jax.steering.recipe import AUTO, COST_SENTENCES, SETTINGS, TASKS, Recipe
 
 FLAGS: Flags = {
     **options.model_flags(),
@@ -19,6 +19,7 @@ FLAGS: Flags = {
     "alpha": (float, "The factor on the values. Default: tuned."),
     "anchor": (int, "The monolingual setting's layer. Default: 5/8 of the depth."),
     "sentences": (Recipe.sentences, "Sentences that the means are taken over."),
+    "cost_sentences": (COST_SENTENCES, "Held-out sentences for perplexity and KL. 0 is none."),
     "seed": (Recipe.seed, "Picks the sentences."),
 }
 
@@ -34,7 +35,8 @@ def run(values: flags.FlagValues) -> options.Result:
 
     langs = language_codes(values.langs)
     corpus = open_for_search(values.corpus, langs, recipe, values.split)
-    control = ControlSearch(options.open_model(values), corpus, langs, recipe).run_to_file(out)
+    search = ControlSearch(options.open_model(values), corpus, langs, recipe, values.cost_sentences)
+    control = search.run_to_file(out)
     method = control.record["settings"]["method"]
     languages = {
         code: {

@@ -27,7 +27,13 @@ class Jobs(NamedTuple):
         steering = f"--model={self.decoder}", "--corpus=sample", "--langs=fr"
         vectors = f"--model={self.encoder}", f"--corpus={self.corpus}"
         flags = {
-            "find": [*steering, "--layer=2", "--sentences=8", "--tuning_sentences=6"],
+            "find": [
+                *steering,
+                "--layer=2",
+                "--sentences=8",
+                "--tuning_sentences=6",
+                "--cost_sentences=2",
+            ],
             "generate": [
                 f"--model={self.decoder}",
                 f"--control={self.inputs / 'control'}",
@@ -71,6 +77,7 @@ def assert_agree(name, *outs):
     if name == "find":
         first, second = (ld.load_control(path)["fr"] for path in paths)
         assert (first.indices.tolist(), first.alpha) == (second.indices.tolist(), second.alpha)
+        assert first.cost == pytest.approx(second.cost, 1e-3)
         np.testing.assert_allclose(first.values, second.values, atol=1e-4)
     elif name == "generate":
         assert paths[0].read_bytes() == paths[1].read_bytes() != b""

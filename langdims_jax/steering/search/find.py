@@ -14,7 +14,7 @@ import numpy as np
 
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.languages import language_code, language_name
-from langdims_jax.errors import InputError
+from langdims_jax.errors import InputError, require_range
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control, LanguageControl, load_control, model_record
@@ -43,8 +43,15 @@ class ControlSearch(Search):
     """A search with no test set, whose winners make a control."""
 
     def __init__(
-        self, model: LanguageModel, corpus: CorpusLike, langs: str | Sequence[str], recipe: Recipe
+        self,
+        model: LanguageModel,
+        corpus: CorpusLike,
+        langs: str | Sequence[str],
+        recipe: Recipe,
+        cost_sentences: int = COST_SENTENCES,
     ) -> None:
+        require_range("cost_sentences", cost_sentences, 0)
+        self._cost_sentences = cost_sentences
         corpus = open_for_search(corpus, codes := language_codes(langs), recipe)
         self._methods = methods = _possible(recipe, corpus, codes)
         recipe = _complete(recipe, methods, model.config, corpus, codes)
@@ -156,8 +163,11 @@ class ControlSearch(Search):
         }
 
     def _with_cost(self, cell: Cell) -> LanguageControl:
-        (costs,) = self.costs([cell], lambda _: self.unseen_texts(cell.lang, COST_SENTENCES))
-        return self.maker.spec(cell).language.having(cost=costs[cell])
+        language, count = self.maker.spec(cell).language, self._cost_sentences
+        if not count:
+            return language
+        (costs,) = self.costs([cell], lambda _: self.unseen_texts(cell.lang, count))
+        return language.having(cost=costs[cell])
 
     def _tune(self, cells: Sequence[Cell]) -> tuple[Cell, Fields]:
         """The best cell, and its figures, with every cell's under "trials"."""
@@ -248,6 +258,8 @@ def find_control(
     corpus: CorpusLike,
     langs: str | Sequence[str],
     recipe: Recipe | None = None,
+    *,
+    cost_sentences: int = COST_SENTENCES,
 ) -> Control:
     """Finds what steers the model into each of `langs`.
 
@@ -256,7 +268,9 @@ def find_control(
             For the chat task it holds prompts, or is "questions".
         recipe: the method and its choices. By default the best method is chosen.
             Layer and alpha are tuned unless it gives them.
+        cost_sentences: of each language, on which the cost of steering is measured. 0 is none.
     """
     with tempfile.TemporaryDirectory(prefix="langdims-") as folder:
-        *_, control = ControlSearch(model, corpus, langs, recipe or Recipe()).run(Path(folder))
+        search = ControlSearch(model, corpus, langs, recipe or Recipe(), cost_sentences)
+        *_, control = search.run(Path(folder))
     return control

@@ -45,7 +45,7 @@ def test_find_measures_it_on_text_that_it_did_not_learn_from(method, tiny, monke
     monkeypatch.setattr(search, "measure_costs", lambda *x: read.extend(x[2]) or measure_costs(*x))
     corpus = {"en": ENGLISH[:6], "fr": FRENCH[:6]}
     recipe = ld.Recipe(method, alpha=1, layer=2 if method == "paper" else None)
-    ld.find_control(tiny, corpus, "fr", recipe).save(tmp_path / "control")
+    ld.find_control(tiny, corpus, "fr", recipe, cost_sentences=16).save(tmp_path / "control")
     assert len(read) == 32 and not {*read} & {*ENGLISH[:6], *FRENCH[:6]}
     cost = ld.load_control(tmp_path / "control")["fr"].cost
     assert len(cost) == 6 and cost["source_kl"] > 0 < cost["target_kl"]

@@ -16,11 +16,11 @@ def difference(target, source):
 def test_a_registered_difference_of_means_is_diffmean(tiny):
     ld.register_method("mine", difference)
     mine, theirs = (
-        ld.find_control(tiny, "sample", "fr", ld.Recipe(x, **FIXED))["fr"]
+        ld.find_control(tiny, "sample", "fr", ld.Recipe(x, **FIXED), cost_sentences=4)["fr"]
         for x in ("mine", "diffmean")
     )
     assert mine.values == pytest.approx(theirs.values[theirs.values != 0], abs=1e-4)
-    assert mine.cost == pytest.approx(theirs.cost, 1e-3)
+    assert mine.cost and mine.cost == pytest.approx(theirs.cost, 1e-3)
 
 
 def test_its_sweep_refuses_other_code_and_opens_without_it(tiny, tmp_path):
