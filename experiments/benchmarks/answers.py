@@ -3,10 +3,13 @@
     langdims find --model=MODEL --task=chat --steer=on_drift --langs=es,de --out=chat.safetensors
     python experiments/benchmarks/answers.py --control=chat.safetensors --xquad=FOLDER
 
+The way `clamp` is a control of that method, which is found here on the built-in sample.
+
 XQuAD's contexts are English. All ways run in one job, so that they share each context's keys.
 """
 
 import ast
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -23,11 +26,12 @@ flags.DEFINE_string("xquad", None, "The folder with xquad.en.json and the others
 flags.DEFINE_list("questions", "200,500", "The first and the end, in the files' order.")
 flags.DEFINE_list("langs", "es,de", "The wanted languages.")
 flags.DEFINE_list("parts", "target,english,code", "Questions in either language, and code.")
-flags.DEFINE_list("ways", "unsteered,instruction,on_drift", "Also always.")
+flags.DEFINE_list("ways", "unsteered,instruction,on_drift,clamp", "Also always.")
 flags.DEFINE_integer("requests", 100, "How many requests for code or JSON.")
 flags.DEFINE_string("out", None, "Also write every output to this JSON file.")
 
 INSTRUCTION = "{source}\nAnswer in {language}."
+_STAND_INS = {"es": "eo", "de": "la", "zh": "cy"}  # under which one control holds the clamps too
 _TASKS = """add two numbers; reverse a string; test whether a number is even; find the largest item
     of a list; count the vowels in a word; compute a factorial; test for a palindrome; turn Celsius
     into Fahrenheit; square each item of a list; remove duplicates from a list; sum the digits of a
@@ -76,6 +80,8 @@ def run(model: ld.LanguageModel, control: ld.Control, rows: list[tuple], limit: 
         steer = next((each for each in ("always", "on_drift") if each in way), None)
         protect = "unprotected" not in way
         langs.append(steer and ld.Steering(code, steer=steer, protect=protect))
+        if way == "clamp":
+            langs[-1] = ld.Steering(_STAND_INS[code], steer="always")
     outputs, found = ld.generate(model, prompts, control, langs, ld.Decoding(limit), chat=True), {}
     for (key, way, *_), output in zip(rows, outputs, strict=True):
         found.setdefault(key, {}).setdefault(way, []).append(output)
@@ -86,8 +92,8 @@ def ask(model: ld.LanguageModel, control: ld.Control, forms: list[str]) -> dict:
     chosen, rows, golds = slice(*map(int, FLAGS.questions)), [], {}
     for form in forms:
         wanted = Wanted(FLAGS.langs, "en", (), ask_in_source=form == "english")
-        # Asked in English, the unsteered model never answers in the wanted language.
-        ways = [way for way in FLAGS.ways if form == "target" or way != "unsteered"]
+        # Asked in English, these two seldom answer in the wanted language.
+        ways = [x for x in FLAGS.ways if form == "target" or x not in ("unsteered", "clamp")]
         for code, examples in read_examples([FLAGS.xquad], wanted).items():
             golds[key := f"{code}, {form} question"] = code, [x.answers for x in examples[chosen]]
             rows += [
@@ -134,6 +140,11 @@ def ask_for_code(model: ld.LanguageModel, control: ld.Control) -> dict:
 def main(_: list[str]) -> None:
     control, found = ld.load_control(FLAGS.control), {}
     model = ld.load_model(control.model["name"])
+    if "clamp" in FLAGS.ways:
+        recipe = ld.Recipe("clamp", alpha=1, task="chat", positions="answer")
+        clamps = ld.find_control(model, "sample", FLAGS.langs, recipe, cost_sentences=0).languages
+        both = {**control.languages, **{_STAND_INS[code]: own for code, own in clamps.items()}}
+        control = dataclasses.replace(control, languages=both)
     if forms := [part for part in FLAGS.parts if part != "code"]:
         found |= ask(model, control, forms)
     if "code" in FLAGS.parts:

@@ -4,13 +4,14 @@ from absl import flags
 
 from langdims_jax.cli import options
 from langdims_jax.cli.flag_table import Flags
+from langdims_jax.steering.methods import get_method
 from langdims_jax.steering.recipe import Recipe
 from langdims_jax.steering.templates import template_text
 
 # The 135M and 360M models change language too, but lose most of the meaning.
 _MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-# Tuning this model takes minutes on a laptop, so its layer and alpha are given.
-_QUICK = Recipe("paper", layer=16, alpha=0.15, sentences=32)
+# Choosing takes long on a laptop, so this is what tuning DiffMean for French chose on this model.
+_QUICK = Recipe("diffmean", layer=14, alpha=1.0, sentences=16)
 
 
 FLAGS: Flags = {
@@ -23,23 +24,34 @@ FLAGS: Flags = {
 def run(values: flags.FlagValues) -> options.Result:
     from langdims_jax.steering.demo import demonstrate
 
-    recipe = _QUICK if values.model == _MODEL else Recipe("paper", tuning_sentences=10)
-    control, outputs = demonstrate(options.open_model(values), values.langs, recipe, values.compare)
+    recipes = {"": _QUICK if values.model == _MODEL else Recipe(tuning_sentences=10)}
+    if values.compare:
+        recipes[", distilled"] = Recipe("distilled", alpha=1.2)
+    control, outputs, scores = demonstrate(options.open_model(values), values.langs, recipes)
+    usual = control.record["settings"]["method"]
     return {
         "model": values.model,
-        "prompt": template_text(recipe.template),
-        "k": control.record["settings"]["k"],
+        "prompt": template_text(_QUICK.template),
+        "methods": {
+            x: (own.tuning or {}).get("method", usual) for x, own in control.languages.items()
+        },
+        "k": max(own.size for own in control.languages.values()),
         "width": control.model["width"],
         "outputs": outputs,
+        "scores": {name: {"acc": own.acc, "chrf": own.chrf} for name, own in scores.items()},
     }
 
 
 def render(result: options.Result) -> str:
+    labels = dict.fromkeys(get_method(name).label for name in result["methods"].values())
     lines = [
         f"The prompt names no language: {result['prompt']!r}",
-        f"Steering overwrites {result['k']} of {result['width']} dimensions at one layer.",
+        f"The control ({', '.join(labels)}) was found on other sentences than these.",
     ]
     width = 3 + max(len(name) for outputs in result["outputs"].values() for name in outputs)
     for source, outputs in result["outputs"].items():
         lines += ["", source, *(f"  {name:<{width}}{output}" for name, output in outputs.items())]
+    lines += ["", f"On these {len(result['outputs'])} sentences:"]
+    for name, own in result["scores"].items():
+        lines.append(f"  {name:<{width}}{own['acc']:.0f}% in the language, chrF {own['chrf']:.1f}")
     return "\n".join(lines)

@@ -26,7 +26,7 @@ from langdims_jax.store.identity import digest
 
 FORMAT, VERSION = "langdims-control", 4
 logger = logging.getLogger(__name__)
-OPERATIONS = ("overwrite", "add", "add_keeping_norm")
+OPERATIONS = ("overwrite", "add", "add_keeping_norm", "clamp")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +37,8 @@ class LanguageControl:
         indices: dimensions, from the most telling down, or neurons.
         layer: None if the method has no one layer.
         places: the `Site` and layer of each index, if they differ. Then `layer` picks among them.
-        operation: "overwrite", "add", or "add_keeping_norm".
+        operation: "overwrite", "add", "add_keeping_norm", or "clamp", which replaces the state's
+            component along the values with them, and for which alpha is the share of that move.
         template: a text that each prompt is put into, as its {source}.
         cost: perplexities and KL divergences on held-out text, if they were measured.
         evidence: for each token, how strongly it shows a drift into the source language.

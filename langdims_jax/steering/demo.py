@@ -1,44 +1,51 @@
-"""The main job in small: find dimensions on the built-in sample, then steer new sentences."""
+"""The main job in small: find a control on the built-in sample, and steer its other sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from langdims_jax.data.corpus import read_corpus
 from langdims_jax.data.downloads import SAMPLE
-from langdims_jax.data.languages import language_name
+from langdims_jax.data.languages import ENGLISH, language_name
+from langdims_jax.metrics.scores import Scores, score
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.generation import generate
 from langdims_jax.steering.recipe import Recipe
+from langdims_jax.steering.search.corpora import language_codes
 from langdims_jax.steering.search.find import find_control
 from langdims_jax.steering.templates import fill_template
 
-SOURCES = (  # none of them is in the sample
-    "The museum is closed on Mondays.",
-    "My brother lives in a small house near the sea.",
-    "We need more time to finish the project.",
-)
+TESTED = 6  # the sample's last sentences, whatever the model makes of them
 _DECODING = Decoding(max_new_tokens=32, stop="\n", repetition_penalty=1.1)
 
 
+class Demonstration(NamedTuple):
+    control: Control
+    outputs: dict[str, dict[str, str]]  # by source, and then by what steered it
+    scores: dict[str, Scores]  # by what steered them
+
+
 def demonstrate(
-    model: LanguageModel, langs: Sequence[str], recipe: Recipe, compare: bool = False
-) -> tuple[Control, dict[str, dict[str, str]]]:
-    """The control, and for each source its output unsteered and in each language. With `compare`,
-    a distilled control's output follows each."""
-    controls = {"": (control := find_control(model, SAMPLE, langs, recipe))}
-    if compare:
-        distilling = Recipe("distilled", alpha=1, sentences=recipe.sentences)
-        controls[", distilled"] = find_control(model, SAMPLE, langs, distilling)
-    found: dict[tuple[str, str | None], dict[str, str]] = {}
-    for label, each in controls.items():
-        codes = [*control.languages] if label else [None, *control.languages]
-        cells = [(source, code) for source in SOURCES for code in codes]
-        prompts = [fill_template(recipe.template, source) for source, _ in cells]
-        outputs = generate(model, prompts, each, [code for _, code in cells], _DECODING)
-        for (source, code), output in zip(cells, outputs, strict=True):
+    model: LanguageModel, langs: Sequence[str], recipes: Mapping[str, Recipe]
+) -> Demonstration:
+    """Each recipe's key follows a language's name in the labels. The first gives the control."""
+    codes = language_codes(langs)
+    lines = read_corpus(SAMPLE, [ENGLISH, *codes]).lines
+    seen, sources = {x: own[:-TESTED] for x, own in lines.items()}, lines[ENGLISH][-TESTED:]
+    prompts, controls = [fill_template("plain", source) for source in sources], list[Control]()
+    columns, scores = dict[str, Sequence[str]](), dict[str, Scores]()
+    for label, recipe in recipes.items():
+        steered = [*[None] * (not controls), *codes]
+        controls.append(find_control(model, seen, codes, recipe, cost_sentences=0))
+        each = [code for code in steered for _ in prompts]
+        outputs = generate(model, prompts * len(steered), controls[-1], each, _DECODING)
+        for number, code in enumerate(steered):
             name = language_name(code) + label if code else "unsteered"
-            found.setdefault((source, code), {})[name] = output.strip()
-    table: dict[str, dict[str, str]] = {source: {} for source in SOURCES}
-    for (source, _), named in found.items():
-        table[source] |= named
-    return control, table
+            columns[name] = outputs[number * TESTED : (number + 1) * TESTED]
+            if code:
+                scores[name] = score(columns[name], code, lines[code][-TESTED:], sources)
+    table = {
+        x: {name: own[n].strip() for name, own in columns.items()} for n, x in enumerate(sources)
+    }
+    return Demonstration(controls[0], table, scores)

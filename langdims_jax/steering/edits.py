@@ -103,6 +103,7 @@ class Edit:
     alphas: Float[Array, " specs"]
     adds: Bool[Array, " specs"]
     keeps_norm: Bool[Array, " specs"]
+    clamps: Bool[Array, " specs"]
     tables: dict[Site, Table]
 
     def __call__(
@@ -112,7 +113,11 @@ class Edit:
             return x
         edit_ids = jnp.where(edit_ids < PAUSED, edit_ids, UNEDITED)
         rows = table.rows[edit_ids, layer]
-        written = self.alphas[edit_ids, None] * table.values[rows]
+        values, alphas = table.values[rows], self.alphas[edit_ids]
+        if site == Site.RESIDUAL:
+            reached = (x * values).sum(-1) / jnp.maximum((values * values).sum(-1), 1e-30)
+            alphas *= jnp.where(self.clamps[edit_ids], 1 - reached, 1)
+        written = alphas[:, None] * values
         written += jnp.where(self.adds[edit_ids, None], x, 0)
         edited = jnp.where(table.masks[rows], written, x)
         if site != Site.RESIDUAL:
@@ -139,7 +144,7 @@ def build_edit(
     """Edits of the residual stream alone have one shape, and those with neurons another."""
     parts = {spec: list(spec.parts()) for spec in dict.fromkeys(specs)}
     count = round_up(len(parts) + 1, [MAX_SPECS])
-    alphas, (adds, keeps_norm) = np.zeros(count, np.float32), np.zeros((2, count), bool)
+    alphas, (adds, keeps_norm, clamps) = np.zeros(count, np.float32), np.zeros((3, count), bool)
     rows = np.zeros((len(Site), count, config.layers + 1), np.int32)
     contents: dict[Site, dict[tuple, tuple]] = {site: {} for site in Site}
     entries = {}
@@ -147,6 +152,7 @@ def build_edit(
         language = spec.language
         alphas[number], adds[number] = spec.alpha, language.operation != "overwrite"
         keeps_norm[number] = language.operation == "add_keeping_norm"
+        clamps[number] = language.operation == "clamp"
         for site, layer, chosen in places:
             if layer > config.layers or language.indices[chosen].max(initial=0) >= site.size(
                 config
@@ -168,4 +174,4 @@ def build_edit(
         for index, indices, written in contents[site].values():
             masks[index, indices], values[index, indices] = True, written
         tables[site] = Table(rows[site], masks, values)  # type: ignore[arg-type]
-    return Edit(alphas, adds, keeps_norm, tables), entries  # type: ignore[arg-type]
+    return Edit(alphas, adds, keeps_norm, clamps, tables), entries  # type: ignore[arg-type]

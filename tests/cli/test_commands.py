@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -197,9 +198,21 @@ def test_a_known_tokenizer_needs_neither_transformers_nor_torch(model):
     assert not {"torch", "transformers"} & modules
 
 
-def test_demo_shows_each_source_unsteered_and_steered(cli, model, tiny):
-    outputs = cli("demo", *model, "--langs=fr", "--compare")["outputs"]
-    assert len(outputs) == 3 and not set(outputs) & set(ENGLISH)
+def test_demo_shows_and_scores_sentences_that_it_did_not_learn_from(cli, model, tiny, monkeypatch):
+    corpora = []
+
+    def find(model, corpus, codes, recipe, **options):
+        corpora.append(corpus)
+        small = dataclasses.replace(recipe, sentences=8, tuning_sentences=2)
+        return ld.find_control(model, corpus, codes, small, **options)
+
+    monkeypatch.setattr("langdims_jax.steering.demo.find_control", find)
+    result = cli("demo", *model, "--langs=fr", "--compare")
+    outputs = result["outputs"]
+    assert list(outputs) == ENGLISH[-6:] and not any({*outputs} & {*x["en"]} for x in corpora)
+    expected = ld.score([row["French"] for row in outputs.values()], "fr", FRENCH[-6:])
+    assert result["scores"]["French"]["chrf"] == expected.chrf
+    assert f"chrF {expected.chrf:.1f}" in demo.render(result)
     for source, row in outputs.items():
         (plain,) = ld.generate(
             tiny, ld.fill_template("plain", source), decoding=ld.Decoding(32, "\n", 1.1)

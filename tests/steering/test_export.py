@@ -17,6 +17,7 @@ RECIPES = {
     "paper": ld.Recipe(layer=0, alpha=1, positions="prompt", edit_first_token=True),
     "pre_mlp": ld.Recipe(layer=2, alpha=2, k=30, site="pre_mlp", positions="output"),
     "answer": ld.Recipe("diffmean", layer=2, alpha=3, positions="answer"),
+    "clamp": ld.Recipe("clamp", alpha=1.5),
     "recover": ld.Recipe("recover", alpha=1),
     "kojima": ld.Recipe("kojima", alpha=1, k=100, neuron_sentences=8),
     "lape": ld.Recipe("lape", alpha=9, k=100, neuron_sentences=8),

@@ -75,6 +75,7 @@ def _hooks(control: Control, codes: list[str]) -> bytes:
                 "module": f"layers.{max(layer - 1, 0)}{module}",
                 "before": site == Site.PRE_MLP or layer == 0,
                 "operation": control[code].operation,
+                "alpha": control[code].alpha,
                 "indices": indices.tolist(),
                 "values": values.tolist(),
             }

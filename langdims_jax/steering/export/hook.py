@@ -51,6 +51,9 @@ def steer(model: Any, lang: Any = None, prompt_length: Any = None) -> Iterator[N
         states = states[0] if isinstance(states, tuple) else states  # as transformers 4's blocks
         new = states.to(torch.float32, copy=True)
         values = torch.tensor(edit["values"]).to(states.device)
+        if edit["operation"] == "clamp":  # the values hold alpha
+            reached = new[..., indices] @ values / (values @ values).clamp(min=1e-30)
+            values = values * (1 - edit["alpha"] * reached[..., None])
         new[..., indices] = values + (0 if edit["operation"] == "overwrite" else new[..., indices])
         if edit["operation"] == "add_keeping_norm":
             new *= states.float().norm(dim=-1, keepdim=True) / new.norm(dim=-1, keepdim=True)

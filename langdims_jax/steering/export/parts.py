@@ -25,6 +25,7 @@ def require_plain_addition(holder: str, control: Control, code: str, lowest: int
     faults = {
         "overwrites": operation == "overwrite",
         "restores the norm": operation == "add_keeping_norm",
+        "clamps": operation == "clamp",
         f"edits only the {control.positions}": control.positions != "both",
         f"edits below layer {lowest}": min(layers, default=0) < lowest,
     }

@@ -31,7 +31,7 @@ def register_method(
         fit: takes the mean states of the target's sentences and of the source language's, each
             (layers + 1, sentences, width), and returns a vector for each layer, (layers + 1,
             width). In a parallel corpus the sentences are paired. A zero leaves its unit alone.
-        operation: "add", "overwrite" or "add_keeping_norm", with alpha times the vector.
+        operation: "add", "overwrite", "add_keeping_norm" or "clamp", with alpha times the vector.
         axes: what is tuned. Without "layer" all layers are edited; with "k", `fit` also gets `k`.
     """
     if name in (*built_in_names(), AUTO) or not re.fullmatch(r"[a-z][a-z0-9_-]*", str(name)):

@@ -206,3 +206,13 @@ def test_every_method_is_tuned_on_held_out_sentences(tiny, method):
     found = ld.find_control(tiny, CORPUS, "fr", ld.Recipe(method, tuning_sentences=2))["fr"]
     best = max(found.tuning["trials"], key=lambda trial: (trial["sentences"], trial["quality"]))
     assert len(found.tuning["trials"]) > 5 and found.tuning["quality"] == best["quality"]
+
+
+def test_clamping_puts_every_token_level_with_the_targets_mean(tiny):
+    corpus = {"en": ENGLISH[:8], "fr": FRENCH[:8]}
+    control = ld.find_control(tiny, corpus, "fr", ld.Recipe("clamp", alpha=1))
+    english, french = (np.mean(ld.capture(tiny, x, pooling="mean"), 0) for x in corpus.values())
+    (states,) = ld.capture(tiny, ENGLISH[9], control)
+    for layer in (2, 3):
+        direction = french[layer] - english[layer]
+        assert states[layer, 1:] @ direction == pytest.approx(french[layer] @ direction, rel=1e-3)
