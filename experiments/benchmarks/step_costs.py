@@ -17,7 +17,7 @@ from langdims_jax.runtime.model_runner import Choosing
 from langdims_jax.runtime.sampling import Sampler
 from langdims_jax.runtime.steps import Runs, Step
 from langdims_jax.steering.edits import build_edit
-from langdims_jax.steering.requests import specs_for, steered_requests
+from langdims_jax.steering.requests import guarded, specs_for, steered_requests
 
 _STEPS = 20
 
@@ -36,10 +36,14 @@ def steering(folder: Path, count: int, dtype: str, repeats: int) -> dict:
     def run(specs: list) -> list:
         limits = lengths or [16] * count
         edit, requests = steered_requests(model.config, model.encode(prompts), specs, limits)
+        edit, marks = guarded(model, edit, specs)
+        requests = [x._replace(marks=marks[spec]) for x, spec in zip(requests, specs, strict=True)]
         return list(complete(model, requests, ld.Decoding(), edit if any(specs) else None))
 
     different = [kinds[n % len(kinds)] for n in range(count)]
     ways = {"unsteered": [None] * count, "one control": same, f"{len(kinds)} controls": different}
+    on_answer = [each._replace(positions="answer", protects=True) for each in different]
+    ways[f"{len(kinds)} guarded controls on the answer"] = on_answer
     rounds = [
         {key: timed(functools.partial(run, each), 1)[1][0] for key, each in ways.items()}
         for _ in range(repeats + 1)

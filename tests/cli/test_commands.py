@@ -7,6 +7,7 @@ import time
 import pytest
 
 import langdims_jax as ld
+from langdims_jax.cli import demo
 from langdims_jax.cli.main import COMMANDS
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.search.find import ControlSearch
