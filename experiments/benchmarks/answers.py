@@ -9,6 +9,7 @@ XQuAD's contexts are English. All ways run in one job, so that they share each c
 """
 
 import ast
+import contextlib
 import dataclasses
 import json
 import re
@@ -52,24 +53,24 @@ def code_requests() -> list[str]:
         request
         for task, thing in zip(tasks, things, strict=True)
         for request in (
-            f"Write a Python function to {task}.",
-            f"Give a JSON object with three fields that describes {thing}.",
-            f"How do I {task} in Python? Show short code.",
-            f"Describe {thing} in JSON, with a name and a year.",
+            f"I need a Python function that can {task}.",
+            f"Return JSON for {thing}, with the keys name and description.",
+            f"Show me Python code to {task}, and explain it briefly.",
+            f"Make up {thing} and write it as a small JSON object.",
         )
     ]
 
 
 def parses(output: str) -> bool:
-    """Whether its first whole code block, or else its braces, hold Python or JSON."""
-    block = re.search(r"```(\w*)\n(.*?)```", output, re.DOTALL)
-    try:
-        if block and block[1] != "json" and not block[2].lstrip().startswith("{"):
-            return any(not isinstance(x, ast.Expr) for x in ast.parse(block[2]).body)
-        text = block[2] if block else output
+    """Whether its first whole code block, or else its own text, is Python or holds JSON."""
+    block = re.search(r"```\w*\n(.*?)```", output, re.DOTALL)
+    text = block[1] if block else output
+    with contextlib.suppress(SyntaxError, ValueError):
+        if any(not isinstance(each, ast.Expr) for each in ast.parse(text).body):
+            return True
+    with contextlib.suppress(ValueError):
         return bool(json.JSONDecoder().raw_decode(text[text.index("{") :])[0])
-    except SyntaxError, ValueError:
-        return False
+    return False
 
 
 def run(model: ld.LanguageModel, control: ld.Control, rows: list[tuple], limit: int) -> dict:

@@ -11,7 +11,7 @@ from langdims_jax.steering.templates import template_text
 # The 135M and 360M models change language too, but lose most of the meaning.
 _MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # Choosing takes long on a laptop, so this is what tuning DiffMean for French chose on this model.
-_QUICK = Recipe("diffmean", layer=14, alpha=1.0, sentences=16)
+_QUICK = Recipe("diffmean", layer=13, alpha=0.7, sentences=16)
 
 
 FLAGS: Flags = {

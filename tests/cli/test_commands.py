@@ -121,7 +121,10 @@ SWEEP = ("sweep", *FIND[1:], "--test=sample", "--test_sentences=3")
         ((*FIND, "--site=pre_mlp", "--layer=0"), "layer is 0, but must be from 1"),
         ((*FIND, "--method=kojima", "--contrast_langs=fr"), "tell French from other languages"),
         ((*FIND, "--method=lape", "--k=385"), "k of lape is 385, but must be from 1 to 384"),
-        ((*SWEEP, "--methods=paper,magic"), "'magic', but must be one of diffmean, distilled"),
+        (
+            (*SWEEP, "--methods=paper,magic"),
+            "'magic', but must be one of clamp, diffmean, distilled",
+        ),
         ((*SWEEP, "--layers=1:5"), "layer is 5"),
         ((*SWEEP, "--layers=1.5"), "--layers=1.5 is not a list"),
         ((*SWEEP, "--alphas=1:0:0.1"), "rising range"),

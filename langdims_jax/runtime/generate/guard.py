@@ -26,6 +26,7 @@ class Marks(NamedTuple):
     watched: Any = 0  # its language's row of evidence, for as long as it waits for a drift
     paused: Any = 0
     mode: Any = 0
+    has_code: Any = 0  # or JSON, so far
     in_name: Any = 0
     doubt: Any = 0  # the evidence since it last fell to zero
     doubted: Any = 0  # the tokens since then
@@ -57,6 +58,7 @@ class Guard(NamedTuple):
         new = old._replace(
             paused=(old.watched > 0) | ((old.protects > 0) & is_verbatim),
             mode=mode,
+            has_code=(old.has_code > 0) | (mode == Mode.BLOCK) | (mode >= Mode.JSON),
             in_name=in_name,
             doubt=doubt,
             doubted=(old.doubted + 1) * (doubt > 0),

@@ -160,7 +160,8 @@ class TextScheduler(DecodingScheduler[Request, Completion]):
         ended = at_end_token or self.stops.reached(output)
         is_over = ended or known > self.end[seat]
         has_drifted = marks.doubt >= DRIFTED
-        never_showed = is_over and marks.watched and marks.total >= 0
+        # Code or JSON with no prose around it is in no language, and stays.
+        never_showed = is_over and marks.watched and marks.total >= marks.has_code
         if request.fallback and (never_showed or (has_drifted and marks.total > SETTLED)):
             self._fall_back(seat, request.fallback)
         elif has_drifted or never_showed:

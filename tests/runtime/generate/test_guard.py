@@ -13,6 +13,7 @@ import langdims_jax as ld
 from langdims_jax.runtime.generate import scheduler
 from langdims_jax.runtime.generate.guard import DRIFTED, Guard, Marks
 from langdims_jax.runtime.generate.verbatim import Mode, after, token_tables
+from langdims_jax.runtime.sampling import Sampler
 from tests.helpers import ENGLISH, Oracle, hooked, make_checkpoint
 
 LIMIT = 24
@@ -77,7 +78,7 @@ def expected_output(oracle, model, prompt, language, on_drift):
         marks, tokens = Marks(*found[0].tolist()), [*tokens, token]
         edited += [len(tokens) - 1] * (not marks.paused)
         is_over = token == 2 or len(tokens) == start + LIMIT
-        if marks.doubt >= DRIFTED or (is_over and marks.watched and marks.total >= 0):
+        if marks.doubt >= DRIFTED or (is_over and marks.watched and marks.total >= marks.has_code):
             kept = len(tokens) - marks.doubted if marks.doubt >= DRIFTED else start
             tokens, edited, marks, since = tokens[:kept], [kept - 1], Marks(1), kept - start
         elif is_over:
@@ -194,3 +195,22 @@ def test_a_chat_control_tries_its_instruction_first_and_reads_only_that(
     assert [(x.tokens, len(x.log_probs)) for x in found] == [(x.tokens, 6) for x in expected]
     assert sum(read) < 1.3 * sum(map(len, model.encode(prompts)))
     assert "".join(ld.stream_text(model, prompts[0], chat, **how)) == expected[0]
+
+
+@pytest.mark.parametrize(("text", "stays"), [('{"a": "the"}', True), ("1943", False)])
+def test_only_code_may_end_without_showing_the_language(text, stays, tiny, control, monkeypatch):
+    (tokens,), (prompt,) = tiny.tokenizer.encode_whole([text], False), tiny.encode(["Hi"])
+    script, taken_back = jnp.array([*[0] * len(prompt), *tokens, 2]), []
+
+    def choose(sampler, logits, history, keys):  # the history is padded with its first token
+        return script[1 + (history != prompt[0]).sum(1)]
+
+    monkeypatch.setattr(Sampler, "choose", choose)
+    steer_from = scheduler.TextScheduler._steer_from
+    monkeypatch.setattr(
+        scheduler.TextScheduler, "_steer_from", lambda *x: taken_back.append(steer_from(*x))
+    )
+    model = ld.load_model(tiny.checkpoint.folder, dtype="float32", mesh=1)
+    foreign = control["fr"].having(evidence=np.full(512, 40, np.int8))
+    own = dataclasses.replace(control, languages={"fr": foreign}, steer="on_drift")
+    assert ld.generate(model, "Hi", own) == [text] and bool(taken_back) != stays

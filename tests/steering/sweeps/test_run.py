@@ -63,7 +63,7 @@ def test_every_cell_gives_what_find_generate_and_score_give(run, tiny, monkeypat
     rows, outputs = read_results(folder.path), generations(folder.path)
     assert collections.Counter(row["method"] for row in rows) == {
         **{"paper": 24, "random": 8, "diffmean": 4, "distilled": 4, "none": 1, "named": 1},
-        **dict.fromkeys(("recover", "kojima", "lape", "lape_zero"), 2),
+        **dict.fromkeys(("recover", "clamp", "kojima", "lape", "lape_zero"), 2),
     }
     assert len(outputs) == 5 * len(rows) and {row["chosen"] for row in rows} == {"False"}
     for row in results(folder):
@@ -147,7 +147,7 @@ def test_settings_are_chosen_on_validation_with_one_budget_and_scored_on_test(ru
     tuned = [key[1:] for key in rows if key[0] == "validation"]
     assert {method for method, _ in tuned} == set(method_names()) - {"none", "named"} and len(
         tuned
-    ) == 9
+    ) == 10
     for method in tuned:
         tried = collections.defaultdict(list)
         for row in rows["validation", *method]:
