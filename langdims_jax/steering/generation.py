@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from langdims_jax.data.conversations import AnyPrompt, GivenPrompt, rewritten
+from langdims_jax.data.conversations import AnyPrompt, GivenPrompt, last_message, rewritten
 from langdims_jax.data.text import THINK
 from langdims_jax.runtime.decoding import Decoding
 from langdims_jax.runtime.generate.completing import complete
@@ -22,7 +22,7 @@ from langdims_jax.steering.requests import (
     steered_requests,
     with_fallback,
 )
-from langdims_jax.steering.templates import fill_template
+from langdims_jax.steering.templates import fill_template, speaks_of_code
 from langdims_jax.store.generations import Output
 from langdims_jax.store.identity import digest
 
@@ -109,7 +109,7 @@ def _instructed(
     texts = {
         index: rewritten(prompt, functools.partial(fill_template, spec.instruction))
         for index, (prompt, spec) in enumerate(zip(prompts, specs, strict=True))
-        if spec and spec.instruction
+        if spec and spec.instruction and not speaks_of_code(last_message(prompt))
     }
     encoded = zip(texts, model.tokenizer.encode(list(texts.values()), chat, think), strict=True)
     return {index: tokens for index, tokens in encoded if len(tokens) <= model.longest_input}

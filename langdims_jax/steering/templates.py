@@ -15,7 +15,16 @@ TEMPLATES = {
     "plain": "Translate the sentence.\nEnglish: {source}\nTranslation:",
     "named": "Translate an English sentence into {language}.\nEnglish: {source}\n{language}:",
 }
+_CODE = re.compile(
+    r"`|\b(?:(?:python|json|yaml|xml|html|css|sql|bash|regex|(?:java|type)script)\b|c\+\+|c#)",
+    re.IGNORECASE | re.ASCII,
+)
 _FIELD = re.compile(r"\{(\{\w[\w -]*\})\}|\{(\w[\w -]*)\}")
+
+
+def speaks_of_code(message: str) -> bool:
+    """Told to answer such a request in another language, a small model often translates it."""
+    return bool(_CODE.search(message))
 
 
 def template_text(template: str, source_lang: str = ENGLISH) -> str:

@@ -11,6 +11,7 @@ from langdims_jax.steering.edits import MAX_ROWS, MAX_SPECS, EditSpec
 from langdims_jax.steering.measure.measurements import Measurements
 from langdims_jax.steering.recipe import ON_DRIFT
 from langdims_jax.steering.search.grid import Cell
+from langdims_jax.steering.templates import speaks_of_code
 from langdims_jax.store.generations import Output
 from langdims_jax.store.journal import Journal
 
@@ -84,7 +85,8 @@ class TrialMaker:
             limits = [min(most, 2 * len(each) + 8) for each in references]
         tokens = self.measurements.prompts(code, examples, named)
         if self.placement.steer == ON_DRIFT and self.placement.task == "chat" and not named:
-            instructed = self.measurements.prompts(code, examples, named=True)
+            told = zip(examples, self.measurements.prompts(code, examples, named=True), strict=True)
+            instructed = [None if speaks_of_code(each.source) else own for each, own in told]
             return list(map(Prompt, examples, tokens, limits, instructed, strict=True))
         return list(map(Prompt, examples, tokens, limits, strict=True))
 

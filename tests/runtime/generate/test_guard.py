@@ -194,6 +194,8 @@ def test_a_chat_control_tries_its_instruction_first_and_reads_only_that(
     found = ld.generate(model, prompts, chat, **how)
     assert [(x.tokens, len(x.log_probs)) for x in found] == [(x.tokens, 6) for x in expected]
     assert sum(read) < 1.3 * sum(map(len, model.encode(prompts)))
+    for request in ("Sort it in PYTHON.", "用C++写", "Why does `x` fail?"):
+        assert ld.generate(model, request, chat, **how) == ld.generate(model, request, plain, **how)
     assert "".join(ld.stream_text(model, prompts[0], chat, **how)) == expected[0]
 
 
