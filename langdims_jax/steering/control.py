@@ -20,7 +20,7 @@ from langdims_jax.models.loading.checkpoint import Checkpoint
 from langdims_jax.models.sites import Site
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.recipe import ALWAYS, POSITIONS, SITES, STEER, require_choice
-from langdims_jax.steering.templates import template_text
+from langdims_jax.steering.templates import with_language
 from langdims_jax.store.files import write_atomically
 from langdims_jax.store.identity import digest
 
@@ -131,8 +131,7 @@ class Control:
         settings = self.record.get("settings", {})
         if settings.get("task") != "chat":
             return None
-        text = template_text(settings["named_template"], self.source_lang)
-        return text.replace("{language}", language_name(self.resolve(lang)))
+        return with_language(settings["named_template"], self.resolve(lang), self.source_lang)
 
     def __getitem__(self, lang: str) -> LanguageControl:
         return self.languages[self.resolve(lang)]

@@ -42,6 +42,11 @@ def template_text(template: str, source_lang: str = ENGLISH) -> str:
     return template
 
 
+def with_language(template: str, code: str, source_lang: str) -> str:
+    """The template with its {language} filled in, and the rest still open."""
+    return template_text(template, source_lang).replace("{language}", language_name(code))
+
+
 def fill_template(
     template: str,
     source: str,
