@@ -3,7 +3,7 @@ from .errors import InputError as InputError
 from .finetune.run import finetune_model as finetune_model
 from .finetune.training import Materials as Materials
 from .finetune.training import Training as Training
-from .finetune.translation import translate as translate
+from .finetune.translator.translation import translate as translate
 from .hardware.hosts import connect_hosts as connect_hosts
 from .hardware.shared_output import shared_output as shared_output
 from .metrics.answers import score_answers as score_answers

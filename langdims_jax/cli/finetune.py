@@ -14,6 +14,7 @@ _MATERIALS = {
     "target": (str, "And the one to translate into. Any name will do."),
     "split": (str, "Which files to read, where there are several. Default: train."),
     "pairs": (int, "Use only this many pairs, drawn at random."),
+    "test_corpus": (str, "Pairs to test on. Default: a tenth of the corpus."),
     "remove_source_spaces": (bool, "Remove the spaces of the source, as for Japanese."),
     "drop_containing": (str, "Drop the pairs that contain this text, such as /."),
     "warmup_corpus": (str, "A corpus for a first stage of one epoch, or alt to download ALT."),
@@ -24,6 +25,7 @@ _MATERIALS = {
     "lexicon_target": (str, "Its column of target words. Default: --target."),
     "lexicon_filter": (str, "COLUMN=VALUE: use only these rows, such as pos=noun."),
     "lexicon_tokens": (int, "How many of its commonest words become tokens."),
+    "draft": (bool, "Have the network correct a draft. Default: on with --lexicon."),
     "substitute": (bool, "Follow each source with a copy in which its terms are translated."),
     "monolingual": (str, "A file of target sentences to back-translate."),
     "trim": (bool, "Drop the tokens that no training text uses: faster and smaller."),
@@ -33,7 +35,7 @@ _TRAINING = {
     "learning_rate": (float, "The peak learning rate."),
     "batch_size": (int, "Pairs a step, over all devices."),
     "accumulate": (int, "Read each batch in this many parts, to save memory."),
-    "max_epochs": (int, "The learning rate falls to zero over this many epochs."),
+    "max_epochs": (int, "The most epochs. Default: 30, or 3 to 10 with a draft."),
     "warmup_share": (float, "The share of steps over which the learning rate rises."),
     "patience": (int, "Stop after this many epochs without a better validation loss."),
     "keep_last": (bool, "Keep the last epoch, as the paper does, and not the best."),
@@ -71,7 +73,7 @@ def run(values: flags.FlagValues) -> options.Result:
 
     from absl import logging
 
-    from langdims_jax.report.finetune import read_metrics
+    from langdims_jax.report.finetune import read_metrics, verdict
 
     logging.set_verbosity(logging.FATAL)  # each of Orbax's threads would log a fault that it raises
     for other in values.compare or ():
@@ -87,7 +89,8 @@ def run(values: flags.FlagValues) -> options.Result:
         about={"flags": options.given_flags(values)},
     )
     report = ld.write_finetune_report(out, values.compare or ())
-    shown = {key: results[key] for key in ("data", "n", "scores", "chrf_lead")}
+    shown = {key: results[key] for key in ("data", "n", "scores", "chrf_lead", "system")}
+    shown["verdict"] = verdict(results)
     return {"model": str(out / "model"), "report": str(report), **shown}
 
 
@@ -97,4 +100,6 @@ def render(result: options.Result) -> str:
     summary = (
         f"On {result['n']} test pairs. See {result['report']}; the model is {result['model']}."
     )
-    return "\n".join([*options.aligned([["", *scores["model"]], *rows]), summary])
+    return "\n".join(
+        [*options.aligned([["", *scores["model"]], *rows]), *result["verdict"], summary]
+    )

@@ -27,7 +27,10 @@ FLAGS: Flags = {
 
 
 def read_rows(
-    values: flags.FlagValues, columns: Sequence[str], lang: str | None = None
+    values: flags.FlagValues,
+    columns: Sequence[str],
+    lang: str | None = None,
+    is_sheet: bool = False,
 ) -> list[Row]:
     if bool(values.prompts) == bool(values.prompt):
         raise InputError("Give either --prompts or --prompt.")
@@ -38,7 +41,7 @@ def read_rows(
     from langdims_jax.data.rows import Row
     from langdims_jax.store.generations import require_json_lines
 
-    if values.out:
+    if values.out and not is_sheet:
         require_json_lines(options.as_path(values.out))
     if values.prompts:
         return read_prompts(options.as_path(values.prompts), columns, lang)
@@ -82,11 +85,14 @@ def complete_rows(
     if not is_leader():
         return result
     made = generations.read_generations(out) if values.out else result["rows"]
-    if cut := sum(row.get("finish_reason") == generations.LENGTH for row in made):
-        logger.warning(
-            "%d of %d outputs were cut by the token limit or the context.", cut, len(rows)
-        )
-    return result | {"cut": cut}
+    cut = sum(row.get("finish_reason") == generations.LENGTH for row in made)
+    return result | {"cut": report_cut(cut, len(rows))}
+
+
+def report_cut(cut: int, total: int) -> int:
+    if cut:
+        logger.warning("%d of %d outputs were cut by the token limit or the context.", cut, total)
+    return cut
 
 
 def render(result: options.Result) -> str:

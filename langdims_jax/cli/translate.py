@@ -6,13 +6,17 @@ import langdims_jax as ld
 from langdims_jax.cli import generations, options
 from langdims_jax.cli.flag_table import Flags
 
-render = generations.render
 _SEARCH = ("max_new_tokens", "num_beams", "length_penalty")
 
 
 FLAGS: Flags = {
     **options.model_flags(),
     **generations.FLAGS,
+    "out": (
+        str,
+        "A JSON Lines file, or an .xlsx sheet to correct. Without it, outputs are printed.",
+    ),
+    "system": (str, "network, draft, blend or gloss. Default: the best on the validation pairs."),
     "source_field": (str, "Default: prompt, source or the language."),
     "prefix": (str, "Put before each text. Default: the task token."),
     "max_new_tokens": (int, "The longest output. Default: the model's, or 128."),
@@ -26,19 +30,33 @@ def run(values: flags.FlagValues) -> options.Result:
     options.require(values, "model")
 
     from langdims_jax.data.languages import closest_names
-    from langdims_jax.finetune.translation import Translation, source_language
+    from langdims_jax.finetune.translator.translation import Translation, source_language
     from langdims_jax.store.identity import digest
 
     model = ld.TranslationModel(values.model, **options.model_options(values))
     given = values.source_field
     columns, lang = ([given], None) if given else (["prompt", "source"], source_language(model))
-    rows, texts = generations.read_rows(values, columns, lang), []
+    is_sheet = (values.out or "").lower().endswith(".xlsx")
+    rows, texts = generations.read_rows(values, columns, lang, is_sheet), []
     for row in rows:
         names = [*columns, *(closest_names(lang, row.columns) if lang else ())]
         texts.append(
             row.required_text(next((x for x in names if row.value(x) is not None), names[0]))
         )
     search: options.Result = {name: values[name].value for name in _SEARCH}
-    job = Translation(model, texts, prefix=values.prefix, places=[x.place for x in rows], **search)
+    places, system = [row.place for row in rows], values.system and values.system.strip().lower()
+    job = Translation(model, texts, prefix=values.prefix, system=system, places=places, **search)
+    job.explain()
+    if is_sheet:
+        from langdims_jax.finetune.translator.sheet import write_sheet
+
+        cut = write_sheet(out := options.as_path(values.out), job, values.batch_size)
+        return {"n": len(rows), "sheet": str(out), "cut": generations.report_cut(cut, len(rows))}
     settings = job.settings | {"prompts": digest([row.fields for row in rows])}
     return generations.complete_rows(values, rows, model, settings, job.run)
+
+
+def render(result: options.Result) -> str:
+    if "sheet" in result:
+        return f"{result['sheet']} holds {result['n']} translations. Correct its second column."
+    return generations.render(result)

@@ -1,4 +1,4 @@
-"""Scores a model's translations beside two baselines that need no model."""
+"""Scores a model's translations beside baselines that need no model."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,26 +7,28 @@ import numpy as np
 from langdims_jax.finetune.data.lexicon import Lexicon
 from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.metrics.intervals import Bootstrap
+from langdims_jax.metrics.scores import character_counts, chrf_of
 from langdims_jax.metrics.translation import LABELS, Scorer, translation_scores
 from langdims_jax.store.files import Fields
 
-SYSTEMS = {
-    "model": "Fine-tuned model",
-    "nearest": "Nearest training sentence",
-    "copy": "Copy the source",
-}
 _CELLS = 20_000_000  # similarities that are held at once
 
 
-def nearest_translations(train: Sequence[Pair], sources: Sequence[str]) -> list[str]:
-    """The target of the training source with the highest TF-IDF cosine, on character 1-3-grams."""
+def nearest_pairs(train: Sequence[Pair], sources: Sequence[str]) -> list[tuple[Pair, float]]:
+    """The pair whose source has the highest TF-IDF cosine on 1 to 3 characters, and that cosine."""
     from sklearn.feature_extraction.text import TfidfVectorizer  # a second to import
 
     vectorizer = TfidfVectorizer(analyzer="char", ngram_range=(1, 3), dtype=np.float32)
     known = vectorizer.fit_transform(pair.source for pair in train).T.tocsr()
     asked, step = vectorizer.transform(sources), max(1, _CELLS // len(train))
-    best = [(asked[n : n + step] @ known).toarray().argmax(1) for n in range(0, len(sources), step)]
-    return [train[index].target for index in np.concatenate(best)]
+    blocks = ((asked[n : n + step] @ known).toarray() for n in range(0, len(sources), step))
+    return [(train[row.argmax()], float(row.max())) for block in blocks for row in block]
+
+
+def chrf_draws(pairs: Sequence[Pair], texts: Sequence[str]) -> Bootstrap:
+    counts = (np.array(character_counts(x, y.target)) for x, y in zip(texts, pairs, strict=True))
+    rows = zip((pair.source for pair in pairs), counts, strict=True)
+    return Bootstrap(rows, lambda totals: {"chrf": chrf_of(totals)})
 
 
 def evaluate(

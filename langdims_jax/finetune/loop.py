@@ -77,7 +77,7 @@ def steps_per_epoch(pairs: int, training: Training) -> int:
 
 def _is_over(progress: Progress, per_epoch: int, training: Training) -> bool:
     stale = len(progress.validation) - progress.best_epoch if progress.validation else 0
-    return len(progress.losses) >= per_epoch * training.max_epochs or stale >= training.patience
+    return len(progress.losses) >= per_epoch * training.epochs or stale >= training.patience
 
 
 def _mean_loss(optimiser: Optimiser, weights: Arrays, examples: Examples, size: int) -> float:

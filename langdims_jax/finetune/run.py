@@ -10,28 +10,28 @@ import jax
 import numpy as np
 
 from langdims_jax.errors import InputError
-from langdims_jax.finetune import evaluation
+from langdims_jax.finetune.assessment import TRANSLATIONS, assess, translate_to
 from langdims_jax.finetune.checkpoints import remove_checkpoints
 from langdims_jax.finetune.data.lexicon import commonest_words
 from langdims_jax.finetune.data.pairs import Pair
-from langdims_jax.finetune.data.reading import SPLIT_BY, Data
+from langdims_jax.finetune.data.reading import Data
 from langdims_jax.finetune.data.vocabulary import Vocabulary
+from langdims_jax.finetune.draft.learning import learn_drafter, unfamiliar
 from langdims_jax.finetune.stage import Stage, run_stage
-from langdims_jax.finetune.training import CHECKPOINT_SECONDS, Materials, Training
-from langdims_jax.finetune.translation import PREPARATION, Preparation, Translation
+from langdims_jax.finetune.training import CHECKPOINT_SECONDS, EPOCHS, Materials, Training
+from langdims_jax.finetune.translator.preparation import PREPARATION, Preparation
+from langdims_jax.finetune.translator.sheet import KNOWN
+from langdims_jax.finetune.translator.translation import Translation
 from langdims_jax.hardware.devices import make_mesh
 from langdims_jax.hardware.mesh_shape import parse_mesh, training_shape
-from langdims_jax.hardware.shared_output import pooled
 from langdims_jax.runtime.translate.model import TranslationModel
-from langdims_jax.store.files import Fields, has_content, write_csv, write_json
-from langdims_jax.store.generations import read_generations, write_generations
-from langdims_jax.store.identity import digest
-from langdims_jax.store.record import claim, peek, record_path
+from langdims_jax.store.files import Fields, has_content, write_json
+from langdims_jax.store.record import claim, peek, read_record, record_path
 from langdims_jax.store.remote import CHECKPOINTS
 
 METRICS, VERSION = "metrics.json", 1
-_RESULTS = (METRICS, "report.html", "outputs.csv", "test.jsonl", "model", CHECKPOINTS, "stages")
-_SHOWN = 200  # test sentences that metrics.json holds, for the report
+_RESULTS = (METRICS, "report.html", "outputs.csv", KNOWN, *TRANSLATIONS, "model", CHECKPOINTS)
+_CORRECTIONS, _CORRECTING_EPOCHS = 10_000, (3, 10)  # pairs that a network reads to correct drafts
 _SEARCHED = 50_000  # training pairs in which dictionary words are counted
 _log = logging.getLogger(__name__)
 Runner = Callable[[Stage, TranslationModel, Training, Path], TranslationModel]
@@ -62,15 +62,12 @@ def finetune_model(
     if first.resolve() == folder.resolve():
         raise InputError("warmup_out must be another folder than out.")
     grid = make_mesh(training_shape(parse_mesh(mesh), jax.device_count()))
-    results = [folder / name for name in _RESULTS]
+    results = [folder / name for name in (*_RESULTS, "stages")]
     stored = peek(record_path(folder / METRICS)) if any(map(has_content, results)) else {}
-    is_former = SPLIT_BY not in stored.get("settings", {SPLIT_BY: None})
-    if is_former and (training.max_length, stored["settings"]["max_length"]) == (
-        Training.max_length,
-        50,
-    ):
-        training = dataclasses.replace(training, max_length=50)  # the default when it began
-    data, stages = Data(materials, training.seed, is_former), []
+    data, stages = Data(materials, training.seed, stored.get("settings")), []
+    if data.is_former and training.max_length == Training.max_length:
+        began = stored["settings"]["max_length"]  # 50 was the default then
+        training = dataclasses.replace(training, max_length=50) if began == 50 else training
     _log.info("Pairs: %s.", ", ".join(f"{key} {count}" for key, count in data.counts.items()))
 
     def run(stage: Stage, start: TranslationModel, how: Training, where: Path) -> TranslationModel:
@@ -79,15 +76,18 @@ def finetune_model(
             remove_checkpoints(where / CHECKPOINTS)
         return TranslationModel(where / "model", start.dtype.name, mesh=grid.size)
 
-    identity = model.identify(data.settings() | dataclasses.asdict(training), about)
+    epochs = int(np.clip(round(_CORRECTIONS / len(data.splits.train)), *_CORRECTING_EPOCHS))
+    usual = epochs if data.has_draft else EPOCHS
+    main = dataclasses.replace(training, max_epochs=training.max_epochs or usual)
+    identity = model.identify(data.settings() | dataclasses.asdict(main), about)
     with claim(folder, identity, record_path(folder / METRICS), results) as record:
         if data.warmup:
             once = dataclasses.replace(training, max_epochs=1, patience=1, keep_last=True)
             model = run(_warmup_stage(data), model, once, first)
         synthetic = _back_translate(data, model, training, folder, run) if data.monolingual else []
-        model = run(_main_stage(data, model, synthetic), model, training, folder)
+        model = run(_main_stage(data, model, synthetic, folder), model, main, folder)
         metrics = {"version": VERSION, "source": data.langs[0], "target": data.langs[1]}
-        metrics |= {"data": data.counts, **_test(data, model, folder), "stages": stages}
+        metrics |= {"data": data.counts, **assess(data, model, folder), "stages": stages}
         metrics |= record.fields["runs"][-1]
         write_json(folder / METRICS, metrics)
     return metrics
@@ -124,16 +124,19 @@ def _back_translate(
         validation,
         data.monolingual,
         trim_to=data.training_texts(),
-        translations="sources.jsonl",
+        translations=["sources.jsonl"],
     )
     reverse = run(stage, start, training, where)
-    sources = _translate_to(where / stage.translations, reverse, data.monolingual, num_beams=1)
+    job = Translation(reverse, data.monolingual, truncate=True, num_beams=1)
+    sources = translate_to(where / stage.translations[0], job)
     return [
         pair for pair in map(Pair, sources, data.monolingual, strict=True) if pair.source.strip()
     ]
 
 
-def _main_stage(data: Data, start: TranslationModel, synthetic: Sequence[Pair]) -> Stage:
+def _main_stage(
+    data: Data, start: TranslationModel, synthetic: Sequence[Pair], folder: Path
+) -> Stage:
     materials, words, substitutions = data.materials, {}, None
     if data.lexicon:
         counts = data.lexicon.attested(data.splits.train[:_SEARCHED])
@@ -141,51 +144,37 @@ def _main_stage(data: Data, start: TranslationModel, synthetic: Sequence[Pair]) 
         words = commonest_words(counts, materials.lexicon_tokens, can_add)
         if materials.substitute:
             substitutions = {x: [y[0]] for x, y in data.lexicon.preferring(counts).words.items()}
-    preparation = Preparation(materials.remove_source_spaces, substitutions)
-    task = task_token(*data.langs)
+    knowledge = _knowledge(data, folder / "stages" / "draft.json") if data.has_draft else None
+    preparation = Preparation(materials.remove_source_spaces, substitutions, knowledge)
+    task, drafter = task_token(*data.langs), preparation.drafter
 
-    def prepared(pairs: Sequence[Pair]) -> list[Pair]:
-        sources = preparation.apply([pair.source for pair in pairs])
-        return [
-            Pair(task + source, pair.target) for source, pair in zip(sources, pairs, strict=True)
-        ]
+    def prepared(pairs: Sequence[Pair], is_known: bool = False) -> list[Pair]:
+        sources, drafts = [preparation.clean(pair.source) for pair in pairs], []
+        if drafter:
+            drafters = unfamiliar(drafter, sources) if is_known else [drafter] * len(sources)
+            drafts = [x.drafts(text)[0].text for x, text in zip(drafters, sources, strict=True)]
+        inputs = preparation.inputs(sources, drafts)
+        return [Pair(task + text, pair.target) for text, pair in zip(inputs, pairs, strict=True)]
 
+    entries = [word for listed in data.entries.values() for word in listed]
     return Stage(
         "main",
         [task],
-        prepared([*data.splits.train, *synthetic]),
+        prepared([*data.splits.train, *synthetic], is_known=True),
         prepared(data.splits.validation),
-        spelled=[text for pair in prepared(data.splits.test) for text in pair],
+        spelled=[text for pair in prepared(data.splits.test) for text in pair] + entries,
         words=words,
         trim_to=data.training_texts(),
-        files={PREPARATION: dataclasses.asdict(preparation)},
+        files={PREPARATION: preparation.stored()},
+        translations=TRANSLATIONS,
+        copies=data.has_draft,
     )
 
 
-def _translate_to(
-    path: Path, model: TranslationModel, texts: Sequence[str], num_beams: int | None = None
-) -> list[str]:
-    """A text that is over the model's length is cut, so that it cannot undo a finished training."""
-    job = Translation(model, texts, truncate=True, num_beams=num_beams)
-    rows = [{"prompt": text} for text in texts]
-    write_generations(path, rows, model.identify(job.settings), job.run, pooled)
-    return [row["output"] for row in read_generations(path)]
-
-
-def _test(data: Data, model: TranslationModel, folder: Path) -> Fields:
-    test = data.splits.test
-    sources = [pair.source for pair in test]
-    outputs = {
-        "model": _translate_to(folder / Stage.translations, model, sources),
-        "nearest": evaluation.nearest_translations(data.splits.train, sources),
-        "copy": sources,
-    }
-    rows = [
-        {"source": source, "reference": reference, "output": output, "nearest": nearest}
-        for (source, reference), output, nearest in zip(
-            test, outputs["model"], outputs["nearest"], strict=True
-        )
-    ]
-    write_csv(folder / "outputs.csv", rows)
-    results = evaluation.evaluate(test, outputs, data.langs[1], data.lexicon)
-    return results | {"test_set": digest(test), "examples": rows[:_SHOWN]}
+def _knowledge(data: Data, path: Path) -> Fields:
+    """It is kept, since another machine could tune it otherwise and then not resume."""
+    if not path.exists():
+        _log.info("Learning a draft from the dictionary and the pairs.")
+        drafter = learn_drafter(data.splits.train, data.entries)
+        write_json(path, {"version": VERSION, "knowledge": dataclasses.asdict(drafter.knowledge)})
+    return read_record(path, "is damaged; delete it", VERSION)["knowledge"]

@@ -45,7 +45,8 @@ class Stage:
     words: Mapping[str, str] = dataclasses.field(default_factory=dict)  # new tokens, with glosses
     trim_to: Sequence[str] | None = None
     files: Mapping[str, Fields] = dataclasses.field(default_factory=dict)  # more for the folder
-    translations: str = "test.jsonl"  # where those of its model are kept
+    translations: Sequence[str] = ()  # the files that hold those of its model
+    copies: bool = False  # its targets are mostly copied from its sources
 
 
 def run_stage(
@@ -62,12 +63,14 @@ def run_stage(
         "pairs": digest([stage.train, stage.validation]),
         "vocabulary": digest([stage.spelled, stage.words, stage.trim_to]),
         **dataclasses.asdict(training),
+        "max_epochs": training.epochs,
     }
     identity = start.identify(settings)
     hosts.require_same("their training data", lambda: identity.settings)
     with claim(done, identity, record_path(done), [done, folder / CHECKPOINTS]):
         if not (done / RECORD).exists():  # in a bucket, a folder arrives file by file
-            (folder / stage.translations).unlink(missing_ok=True)  # an earlier model's
+            for name in stage.translations:  # an earlier model's
+                (folder / name).unlink(missing_ok=True)
             checkpoints = Checkpoints(folder / CHECKPOINTS, checkpoint_seconds)
             with contextlib.closing(checkpoints):
                 lazy = checkpoints.progress.version > 1
@@ -110,7 +113,7 @@ class Trainee:
         self._held_out = self._tokenise(stage.validation) if stage.validation else None
         tokens = np.union1d(self.examples.tokens, (self._held_out or self.examples).tokens)
         self._per_epoch = loop.steps_per_epoch(len(self.examples), training)
-        steps = self._per_epoch * training.max_epochs
+        steps = self._per_epoch * training.epochs
         self.optimiser = Optimiser(self._blueprint, training, steps, start.dtype, mesh, tokens)
 
     def load(self) -> Arrays:
@@ -173,6 +176,8 @@ def _vocabulary(stage: Stage, start: TranslationModel) -> Vocabulary:
     if stage.validation:  # a warm-up's output is never read
         vocabulary.spell_exactly(pair.target for pair in pairs)
     vocabulary.add_characters([*(text for pair in pairs for text in pair), *stage.spelled])
+    if stage.copies:
+        vocabulary.borrow_rows([text for pair in pairs for text in pair])
     vocabulary.add_words(stage.words)
     if stage.trim_to is not None:
         vocabulary.trim(stage.trim_to)

@@ -7,6 +7,19 @@ from langdims_jax.errors import InputError, require_range
 
 MODEL = "google/mt5-base"
 CHECKPOINT_SECONDS = 600.0
+EPOCHS, MOST_DRAFTED = 30, 20_000
+NETWORK, DRAFT, BLEND, GLOSS = "network", "draft", "blend", "gloss"
+SYSTEMS = {
+    NETWORK: "the fine-tuned network",
+    DRAFT: "the draft from the dictionary and the pairs",
+    BLEND: "a vote of the network and the drafts",
+    GLOSS: "the word-by-word gloss",
+}
+BASELINES = {
+    GLOSS: SYSTEMS[GLOSS],
+    "nearest": "the nearest training sentence",
+    "copy": "a copy of the source",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +29,8 @@ class Training:
     Attributes:
         batch_size: the pairs of one optimiser step, over all devices and accumulated parts.
         accumulate: read each batch in this many parts, which saves memory.
-        max_epochs: the learning rate falls to zero at their end.
+        max_epochs: the learning rate falls to zero at their end. By default 30, or fewer where the
+            network only corrects a draft.
         warmup_share: the share of steps over which the learning rate rises.
         patience: stop after this many epochs without a better validation loss.
         keep_last: keep the model as it is at the stop, as the paper does, and not the best.
@@ -27,7 +41,7 @@ class Training:
     learning_rate: float = 5e-4
     batch_size: int = 16
     accumulate: int = 1
-    max_epochs: int = 30
+    max_epochs: int | None = None
     warmup_share: float = 0.01
     patience: int = 3
     keep_last: bool = False
@@ -38,7 +52,8 @@ class Training:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "max_epochs", "patience"):
+        require_range("max_epochs", self.epochs, 1)
+        for name in ("batch_size", "patience"):
             require_range(name, getattr(self, name), 1)
         for name in ("learning_rate", "max_grad_norm"):
             require_range(name, getattr(self, name), 1e-12)
@@ -49,6 +64,10 @@ class Training:
         require_range("max_length", self.max_length, 4, 512)
         require_range("seed", self.seed, 0, 2**31 - 1)
 
+    @property
+    def epochs(self) -> int:
+        return EPOCHS if self.max_epochs is None else self.max_epochs
+
 
 @dataclasses.dataclass(frozen=True)
 class Materials:
@@ -57,7 +76,9 @@ class Materials:
     Attributes:
         corpus: a table with a column for each of the two languages, or a folder of aligned files.
         source, target: language codes, or the names of those columns or files.
+        split: which files to read, where a folder has several.
         pairs: use only this many, drawn at random.
+        test_corpus: pairs to test on, in place of a tenth of the corpus.
         remove_source_spaces, drop_containing: the paper's cleaning.
         warmup_corpus: for a first stage of one epoch, each pair in a random direction.
         warmup_langs: its two languages; by default the source and English.
@@ -65,6 +86,8 @@ class Materials:
         lexicon_source, lexicon_target: the names of those columns, if they differ.
         lexicon_filter: COLUMN=VALUE, such as pos=noun, to use only some of its rows.
         lexicon_tokens: how many of its commonest words become tokens.
+        draft: make a first translation from the lexicon and the pairs, for the network to correct.
+            By default it is on with a lexicon, no `substitute` and up to 20,000 training pairs.
         substitute: follow each source with a copy in which dictionary words are translated.
         monolingual: a file of target sentences, which are back-translated into more pairs.
         trim: drop the vocabulary's pieces that no training text uses, except single characters.
@@ -90,6 +113,8 @@ class Materials:
     monolingual: str | None = None
     trim: bool = False
     held_out: int = 2000
+    test_corpus: str | None = None
+    draft: bool | None = None
 
     def __post_init__(self) -> None:
         for name, lowest in {
@@ -102,7 +127,10 @@ class Materials:
                 require_range(name, getattr(self, name), lowest)
         if self.warmup_langs is not None and len(self.warmup_langs) != 2:
             raise InputError("warmup_langs must be two languages.")
-        if self.substitute and not self.lexicon:
-            raise InputError("substitute needs a lexicon.")
+        for name in ("substitute", "draft"):
+            if getattr(self, name) and not self.lexicon:
+                raise InputError(f"{name} needs a lexicon.")
+        if self.substitute and self.draft:
+            raise InputError("Give either substitute or draft.")
         if self.lexicon_filter and "=" not in self.lexicon_filter:
             raise InputError("lexicon_filter must have the form COLUMN=VALUE.")

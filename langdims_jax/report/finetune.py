@@ -9,15 +9,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from langdims_jax.data.languages import language_name
-from langdims_jax.finetune.evaluation import SYSTEMS
 from langdims_jax.finetune.run import METRICS, VERSION
+from langdims_jax.finetune.training import BASELINES, NETWORK, SYSTEMS
 from langdims_jax.metrics.translation import LABELS
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import Picture, write_page
 from langdims_jax.store.files import Fields
 from langdims_jax.store.record import read_record
 
-_POINTS = 300
+_POINTS, _ENOUGH = 300, 100
 
 
 def read_metrics(run: str | os.PathLike[str]) -> Fields:
@@ -44,11 +44,41 @@ def write_finetune_report(
         source=language_name(own["source"]),
         target=language_name(own["target"]),
         labels={key: label for key, label in LABELS.items() if key in own["scores"]["model"]},
-        systems=SYSTEMS,
+        systems=SYSTEMS | BASELINES,
+        verdict=verdict(own),
         losses=losses,
         record=json.dumps({key: own.get(key) for key in ("model", "flags", "versions")}, indent=1),
     )
     return path
+
+
+def verdict(metrics: Fields) -> list[str]:
+    """Whether the translator beats its baselines, what it is, and what would help most."""
+    leads, system = metrics["chrf_lead"], metrics.get("system", NETWORK)
+    strongest = min((name for name in BASELINES if name in leads), key=lambda x: leads[x]["value"])
+    lead, low, high = leads[strongest].values()
+    answer = "beats" if low > 0 else "loses to" if high < 0 else "is not clearly better than"
+    lines = [
+        f"The translator {answer} its strongest baseline, {BASELINES[strongest]}: its chrF differs "
+        f"by {lead:+.1f} (paired 95% interval {low:+.1f} to {high:+.1f}, on {metrics['n']} pairs)."
+    ]
+    if NETWORK in leads:
+        network, draft = (metrics["scores"][x]["chrf"]["value"] for x in (NETWORK, "draft"))
+        lines.append(
+            f"It gives {SYSTEMS[system]}, which was chosen on the validation pairs. Alone, the "
+            f"network scores {network:.1f} and the draft {draft:.1f}."
+        )
+    if halved := metrics.get("halved"):
+        more = "sentence pairs" if halved["pairs"] >= halved["dictionary"] else "dictionary entries"
+        lines.append(
+            f"More {more} should help most: the draft owes {halved['pairs']:.1f} chrF to the "
+            f"second half of the pairs, and {halved['dictionary']:.1f} to that of the dictionary."
+        )
+    elif low <= 0:
+        lines.append("A dictionary should help most: give --lexicon, and leave --draft on.")
+    if metrics["n"] < _ENOUGH:
+        lines.append("So few test pairs show only large differences; --test_corpus can add more.")
+    return lines
 
 
 def _losses(runs: dict[str, Fields]) -> Picture:

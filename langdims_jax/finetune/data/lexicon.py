@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,12 +13,13 @@ from langdims_jax.data.rows import Row
 from langdims_jax.data.tables import read_table
 from langdims_jax.data.text import is_unspaced
 from langdims_jax.errors import InputError
-from langdims_jax.finetune.data.pairs import Pair, tidy
+from langdims_jax.finetune.data.pairs import Pair, letters_of, tidy
 
 _SEPARATORS = re.compile(r"[,;/、，；／。]")
 _REMARKS = re.compile(r"\(.*?\)|（.*?）")
 # One kana or one letter is found in almost any sentence; one Han character is a word.
 _TOO_SHORT = re.compile(r"[^\u3400-\u9fff]?")
+_SENTENCE = 6  # letters
 
 
 class Lexicon:
@@ -63,6 +65,12 @@ class Lexicon:
             for word in self.words[term]
             if _holds(target, word)
         )
+
+    def without(self, held_out: Sequence[Pair]) -> Lexicon:
+        """Leaves out the entries that carry a side of one of these pairs."""
+        in_term, in_word = (_carrier([pair[side] for pair in held_out]) for side in (0, 1))
+        kept = {x: [*itertools.filterfalse(in_word, y)] for x, y in self.words.items()}
+        return Lexicon({term: words for term, words in kept.items() if words and not in_term(term)})
 
     def preferring(self, counts: Mapping[tuple[str, str], int]) -> Lexicon:
         return Lexicon(
@@ -110,6 +118,24 @@ def read_lexicon(path: Path, source: str, target: str, only: str | None = None) 
     if not words:
         raise InputError(f"{path} has no row with both words{f' and {only}' if only else ''}.")
     return Lexicon({term: list(targets) for term, targets in words.items()})
+
+
+def _carrier(sentences: Sequence[str]) -> Callable[[str], bool]:
+    """Whether a cell is one of the sentences, or holds one that is longer than a word may be.
+    Cells are cut at commas, so each such clause of a sentence counts as one too."""
+    whole = {letters_of(text) for text in sentences}
+    clauses = {
+        letters_of(x) for text in sentences if len(parts := _listed(text)) > 1 for x in parts
+    }
+    long = {text for text in whole if len(text) >= _SENTENCE}
+    same = whole | {text for text in clauses if len(text) >= 2 * _SENTENCE}
+
+    def carries(cell: str) -> bool:
+        text = letters_of(cell)
+        spans = itertools.combinations(range(len(text) + 1), 2) if len(text) > _SENTENCE else ()
+        return text in same or any(text[start:end] in long for start, end in spans)
+
+    return carries
 
 
 def _listed(cell: str) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from langdims_jax.data.alt import alt_files, read_alt
 from langdims_jax.data.corpus import read_corpus
@@ -103,6 +104,18 @@ def split_as_formerly(pairs: Sequence[Pair], seed: int) -> Splits:
         open_ = (x for x in (splits.test, splits.validation) if len(x) + len(group) <= tenth)
         next(open_, splits.train).extend(group)
     return splits
+
+
+def without_sources_of(test: Sequence[Pair], pairs: Sequence[Pair]) -> list[Pair]:
+    asked = {letters_of(pair.source) for pair in test}
+    if not (kept := [pair for pair in pairs if letters_of(pair.source) not in asked]):
+        raise InputError("The test corpus leaves no pairs of the corpus to train or validate on.")
+    return kept
+
+
+def letters_of(text: str) -> str:
+    """The text without case, spaces and punctuation."""
+    return regex.sub(r"[^\p{L}\p{M}\p{N}]", "", text).casefold()
 
 
 def _by_source(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:

@@ -1,6 +1,7 @@
 """Everything that a run reads, checked before any training."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from langdims_jax.data.languages import ENGLISH, find_language, language_key
@@ -15,8 +16,9 @@ from langdims_jax.finetune.data.pairs import (
     split_as_formerly,
     split_pairs,
     tidy,
+    without_sources_of,
 )
-from langdims_jax.finetune.training import Materials
+from langdims_jax.finetune.training import MOST_DRAFTED, Materials
 from langdims_jax.store.files import Fields
 from langdims_jax.store.identity import digest
 
@@ -24,8 +26,9 @@ SPLIT_BY = "split_by"
 
 
 class Data:
-    def __init__(self, materials: Materials, seed: int, is_former: bool = False) -> None:
-        """A run that `is_former` was begun by a release up to 0.4, and keeps that one's split."""
+    def __init__(self, materials: Materials, seed: int, stored: Fields | None = None) -> None:
+        """A run that resumes has `stored` settings, and keeps the defaults that it began with."""
+        is_former = stored is not None and SPLIT_BY not in stored  # of a release up to 0.4
         self.materials, self.seed = materials, seed
         names = materials.source, materials.target
         self.langs = [(is_former and find_language(name)) or language_key(name) for name in names]
@@ -36,6 +39,12 @@ class Data:
         pairs, cleaned = read_pairs(materials.corpus, names, materials.split, *cleaning)
         split = split_as_formerly if is_former else split_pairs
         train, validation, test = split(sample(pairs, materials.pairs, seed), seed)
+        if materials.test_corpus:
+            others, (test, _) = (
+                [*train, *test],
+                read_pairs(materials.test_corpus, names, None, *cleaning),
+            )
+            train, validation = (without_sources_of(test, x) for x in (others, validation))
         self.splits = Splits(train, validation[: materials.held_out], test[: materials.held_out])
         targets = {pair.target for pair in train}
         self.counts = cleaned | {name: len(x) for name, x in self.splits._asdict().items()}
@@ -44,7 +53,16 @@ class Data:
         held_out = {text for pair in (*validation, *test) for text in pair}
         self.warmup = self._read_warmup(held_out)
         self.monolingual = self._read_monolingual(known=targets | held_out)
-        self.lexicon, self._is_former = self._read_lexicon(), is_former
+        self.lexicon, self.is_former = self._read_lexicon(), is_former
+
+        suits = bool(self.lexicon) and not materials.substitute and len(train) <= MOST_DRAFTED
+        usual = suits if stored is None else bool(stored.get("draft"))
+        self.has_draft = usual if materials.draft is None else materials.draft
+        self.entries: Mapping[str, Sequence[str]] = {}  # those that the draft may use
+        if self.lexicon and self.has_draft:
+            self.entries = self.lexicon.without([*validation, *test]).words
+            sizes = (sum(map(len, x.values())) for x in (self.lexicon.words, self.entries))
+            self.counts["entries_withheld"] = next(sizes) - next(sizes)
 
     def settings(self) -> Fields:
         """The content, so that the files may move."""
@@ -54,9 +72,9 @@ class Data:
             "monolingual": self.monolingual,
             "lexicon": self.lexicon and self.lexicon.words,
         }
-        settings = dataclasses.asdict(self.materials) | (
-            {} if self._is_former else {SPLIT_BY: "hash"}
-        )
+        settings = dataclasses.asdict(self.materials) | {"draft": self.has_draft}
+        settings |= {} if self.is_former else {SPLIT_BY: "hash"}
+        del settings["test_corpus"]  # which is among the splits
         return settings | {key: digest(x) for key, x in content.items()}
 
     def training_texts(self) -> list[str] | None:

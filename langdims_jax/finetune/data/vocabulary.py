@@ -5,18 +5,20 @@ split the text, and each would bring a stray space.
 """
 
 import json
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from tokenizers import Tokenizer as Pipeline
 
 from langdims_jax.errors import InputError
 
 _SPACE = "▁"
 _CHUNK = 50_000
+_LENDER = re.compile(f"{_SPACE}[a-z]{{4,}}")
 
 
 class Vocabulary:
@@ -32,6 +34,7 @@ class Vocabulary:
         # For each piece, the old rows that it starts as the mean of; none for a random start.
         self._origins: list[list[int]] = [[row] for row in range(len(self._pieces))]
         self._is_trimmed = False
+        self._is_bytes = bool(self._spec["model"]["byte_fallback"]) and _SPACE not in self._known
         self.added: dict[str, list[str]] = {"tasks": [], "characters": [], "words": []}
 
     def __len__(self) -> int:
@@ -58,6 +61,8 @@ class Vocabulary:
             self._spec["normalizer"] = {"type": "NFC"}
 
     def add_characters(self, texts: Sequence[str]) -> None:
+        if self._is_bytes:
+            return
         letters = _letters(texts)
         if self._spec["normalizer"] != {"type": "NFC"}:
             composed = _letters(unicodedata.normalize("NFKC", text) for text in texts)
@@ -65,12 +70,24 @@ class Vocabulary:
         for letter in sorted(letters - self._known):
             self._add("characters", letter, self._lowest, like=letter)
 
+    def borrow_rows(self, texts: Sequence[str]) -> None:
+        """Each new character starts as a word that `texts` lack. The model can copy such a word
+        already, where it needs thousands of examples to copy a random row."""
+        is_used = self._used_by(texts)
+        words = (
+            origin
+            for row, ((piece, _), origin) in enumerate(
+                zip(self._pieces, self._origins, strict=True)
+            )
+            if origin and not is_used[row] and _LENDER.fullmatch(piece)
+        )
+        new = [row for row, origin in enumerate(self._origins) if not origin]
+        for row, origin in zip(new, list(words), strict=False):
+            self._origins[row] = origin
+
     def trim(self, texts: Sequence[str]) -> None:
         """Keeps the pieces of `texts`, the special ones, and the characters that spell the rest."""
-        pipeline, kept = self.pipeline(), np.zeros(len(self), bool)
-        for start in range(0, len(texts), _CHUNK):
-            encodings = pipeline.encode_batch_fast(list(texts[start : start + _CHUNK]))
-            kept[list({token for encoding in encodings for token in encoding.ids})] = True
+        kept = self._used_by(texts)
         special = self._spec["added_tokens"]
         kept[[token["id"] for token in special]] = kept[self._spec["model"]["unk_id"]] = True
         kept |= [len(piece) == 1 or piece.startswith("<0x") for piece, _ in self._pieces]
@@ -106,6 +123,13 @@ class Vocabulary:
             elif len(origin) > 1:
                 resized[row] = table[origin].astype(np.float32).mean(0)
         return resized
+
+    def _used_by(self, texts: Sequence[str]) -> Bool[np.ndarray, " pieces"]:
+        pipeline, is_used = self.pipeline(), np.zeros(len(self), bool)
+        for start in range(0, len(texts), _CHUNK):
+            encodings = pipeline.encode_batch_fast(list(texts[start : start + _CHUNK]))
+            is_used[list({token for encoding in encodings for token in encoding.ids})] = True
+        return is_used
 
     def _add(self, kind: str, piece: str, score: float, like: str) -> None:
         blank = self._spec["model"]["unk_id"], self._old.token_to_id(_SPACE)

@@ -24,6 +24,7 @@ _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTER_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 _VOCABULARIES = ("vocab.*", "*.model", "merges.txt")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "*_tokens*.json", "chat_template.*")
+BYTE_TOKENIZER = "ByT5Tokenizer"  # which needs no vocabulary
 _PROVENANCE = ("_name_or_path", "transformers_version")
 _QUERIES = ("q_proj.weight", "query.weight", "SelfAttention.q.weight")
 
@@ -130,7 +131,8 @@ class Checkpoint:
         folder = self.tokenizer_folder
         whole = ["tokenizer.json"] if (folder / "tokenizer.json").is_file() else _VOCABULARIES
         found = [x for name in whole for x in folder.glob(name) if x.is_file()]
-        if not found:
+        is_bytes = self.read_json("tokenizer_config.json").get("tokenizer_class") == BYTE_TOKENIZER
+        if not found and not is_bytes:
             raise InputError(f"The model in {folder} has no tokenizer.json.")
         found += [x for name in _TOKENIZER_SETTINGS for x in folder.glob(name)]
         return digest({path.name: file_hash(path) for path in found})

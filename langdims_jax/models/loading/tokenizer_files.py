@@ -11,6 +11,7 @@ import tokenizers
 
 from langdims_jax.data.downloads import SAMPLE
 from langdims_jax.errors import InputError
+from langdims_jax.models.loading.checkpoint import BYTE_TOKENIZER
 from langdims_jax.store.files import Fields
 
 # Before version 5, transformers gave these a BOS unless their files said otherwise.
@@ -29,12 +30,29 @@ def load_reference(folder: Path, as_stored: bool = False) -> Any:
 
 def describe_tokenizer(folder: Path, reference: Any, is_decoder: bool) -> Fields:
     """The "pipeline" as JSON text, and the tokens that end an output."""
-    pipeline = _plain(reference.backend_tokenizer)
+    is_bytes = type(reference).__name__ == BYTE_TOKENIZER
+    pipeline = _of_bytes(reference) if is_bytes else _plain(reference.backend_tokenizer)
     if is_decoder:
         pipeline = _faithful(folder, pipeline)
         _mark_start_only(folder, pipeline, reference.bos_token)
     ends = {reference.eos_token_id, _end_of_turn(reference, pipeline)} - {None}
     return {"pipeline": pipeline.to_str(), "end_tokens": sorted(ends)}
+
+
+def _of_bytes(reference: Any) -> tokenizers.Tokenizer:
+    """ByT5's, which transformers has only in Python: three special tokens, and then the bytes."""
+    special = {n: token.content for n, token in reference.added_tokens_decoder.items()}
+    pieces = [(special.get(n, f"<0x{n - 3:02X}>"), 0.0) for n in range(max(259, 1 + max(special)))]
+    # A text that spells the name of a byte's token must still be read byte by byte.
+    pipeline = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 2, byte_fallback=True))
+    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.Split("<", "isolated")
+    decoders = tokenizers.decoders
+    pipeline.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    pipeline.add_special_tokens(list(special.values()))
+    pipeline.post_processor = tokenizers.processors.TemplateProcessing(
+        f"$A {reference.eos_token}", special_tokens=[(reference.eos_token, reference.eos_token_id)]
+    )
+    return pipeline
 
 
 def _plain(pipeline: tokenizers.Tokenizer) -> tokenizers.Tokenizer:

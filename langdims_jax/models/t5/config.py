@@ -45,7 +45,7 @@ _DERIVED = ("dense_act_fn", "is_gated_act", "scale_decoder_outputs")
 def parse_t5_config(raw: Mapping[str, Any]) -> T5Config:
     """Refuses, by name, any family or option that is not implemented."""
     if (family := raw.get("model_type")) not in _MLPS:
-        raise InputError(f"The model is of type {family!r}, but must be T5, mT5 or Flan-T5.")
+        raise InputError(f"The model is of type {family!r}, but must be T5, mT5, ByT5 or Flan-T5.")
 
     def is_implemented(key: str, value: Any) -> bool:
         if key == "feed_forward_proj":

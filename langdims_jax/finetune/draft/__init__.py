@@ -1,0 +1,1 @@
+"""A first translation from a dictionary and a few pairs, which needs no neural model."""
