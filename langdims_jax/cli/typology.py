@@ -18,10 +18,10 @@ FLAGS: Flags = {
     **options.model_flags(),
     "other_model": (str, "A second model, to compare with --model."),
     **options.VECTORS,
-    "wals": (str, "A folder of CLDF tables, wals to download them, or sample."),
+    "wals": (str, "wals or grambank to download one, sample, or a folder of CLDF tables."),
     "out": (str, "A folder for the tables and report.html."),
     "embeddings": (Repeated(), "A folder from `embed` to reuse; again for --other_model."),
-    "layers": (str, "A list, a range or all. Default: the last on a CPU, else all."),
+    "layers": (str, "A list, a range or all. Default: all, or the last if that is slow."),
     "features": (list, "Such as 81A. Default: those of --group, or all."),
     "group": (Repeated(), "NAME=1A,2A: a group in place of a WALS area; repeatable."),
     "match": (Repeated(), "LANG=CODE: the WALS code of a language; repeatable."),
@@ -31,7 +31,11 @@ FLAGS: Flags = {
         int,
         f"Shuffles of each feature, or 0. Default: {CPU_DRAWS} on a CPU, else {ACCELERATOR_DRAWS}.",
     ),
-    "within_families": (False, "Also shuffle within each family."),
+    "within": (
+        list,
+        "Shuffle within family, genus, area or script; + joins them. Default: family+area+script.",
+    ),
+    "within_families": (False, "Add family to --within."),
     "seed": (0, "Seeds the shuffles and t-SNE."),
     "tsne_features": (str, f"What t-SNE shows. Default: {','.join(PICTURED)}."),
     "tsne_layers": (str, "Its layers. Default: four, evenly spaced."),
@@ -58,6 +62,7 @@ def run(values: flags.FlagValues) -> options.Result:
     analysis = analysis_from(values)
     tsne_layers = options.numbers("tsne_layers", values.tsne_layers or "", int)
 
+    from langdims_jax.report.typology_answer import answer
     from langdims_jax.runtime.states.encoder_model import open_any_model
     from langdims_jax.typology.design import feature_ids
 
@@ -86,6 +91,7 @@ def run(values: flags.FlagValues) -> options.Result:
         "report": str(ld.write_typology_report(study, pictured, tsne_layers)),
         "languages": [language.name for language in study.design.languages],
         "features": len(study.design.features),
+        "answer": [line for model in study.models for line in answer(study, model)],
         "groups": study.groups,
         "left_out": [each._asdict() for each in study.design.left_out],
     }
@@ -105,7 +111,7 @@ def render(result: options.Result) -> str:
         f"{result['features']} features on {len(result['languages'])} languages, in points of 100; "
         f"left_out.csv explains {len(result['left_out'])} omissions. See {result['report']}."
     )
-    return "\n".join([*options.aligned([keys, *cells]), summary])
+    return "\n".join([*options.aligned([keys, *cells]), *result["answer"], summary])
 
 
 def _assignments(flag: str, items: list[str]) -> list[tuple[str, str]]:

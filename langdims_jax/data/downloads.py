@@ -22,6 +22,7 @@ RELEASES = {
     "alt": f"{_ALT}/ALT-Parallel-Corpus-20191206.zip",
     "flores101": "https://dl.fbaipublicfiles.com/flores101/dataset/flores101_dataset.tar.gz",
     "flores200": "https://dl.fbaipublicfiles.com/nllb/flores200_dataset.tar.gz",
+    "grambank": "https://github.com/grambank/grambank/archive/refs/tags/v1.0.3.tar.gz",
     "wals": "https://github.com/cldf-datasets/wals/archive/refs/tags/v2020.4.tar.gz",
 }
 

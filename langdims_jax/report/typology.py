@@ -9,11 +9,14 @@ from langdims_jax.errors import require_range
 from langdims_jax.report import typology_figures as figures
 from langdims_jax.report.figures import house_style
 from langdims_jax.report.page import write_page
+from langdims_jax.report.typology_answer import answer, summary_rows
 from langdims_jax.store.files import Fields
 from langdims_jax.typology.analysis import PICTURED
 from langdims_jax.typology.design import feature_ids
 from langdims_jax.typology.folder import REPORT
+from langdims_jax.typology.prediction import DRAWS
 from langdims_jax.typology.shuffles import ALPHA, smallest_effect
+from langdims_jax.typology.strata import FEWEST_ARRANGEMENTS, FEWEST_MOVABLE
 from langdims_jax.typology.study import ModelResult, Study
 
 
@@ -38,6 +41,7 @@ def write_typology_report(
             for feature in pictured
         }
         pictures = {
+            "overview": [x for model in models for x in figures.overview(study, model)],
             "differences": [figures.differences(study, model) for model in models if draws],
             "sizes": [figures.sizes(study, model) for model in models],
             "layers": [figures.by_layer(study, model) for model in models if model.layers[1:]],
@@ -45,7 +49,8 @@ def write_typology_report(
             "languages": [each for model in models for each in figures.languages(study, model)],
             "maps": [each for found in maps.values() for each in found],
         }
-    needed = smallest_effect(draws, len(study.design.features)) if draws else None
+    tests = len(study.design.features) * len(models[0].layers)
+    needed = smallest_effect(draws, tests) if draws else None
     write_page(
         study.path / REPORT,
         "typology.html",
@@ -53,7 +58,10 @@ def write_typology_report(
         design=study.design,
         sentences=models[0].vectors[0].shape[1],
         draws=draws,
-        nulls=["", "family_"][: bool(draws) + extent["within_families"]],
+        nulls=[strata.prefix for strata in study.design.strata],
+        titles={x.prefix: f"Shuffled {x.title}" for x in study.design.strata},
+        fewest=(FEWEST_MOVABLE, FEWEST_ARRANGEMENTS),
+        prediction_draws=DRAWS,
         alpha=ALPHA,
         needed=needed,
         pictures=pictures,
@@ -74,8 +82,8 @@ def _summary(study: Study, model: ModelResult) -> Fields:
     features = figures.last_layer(study.features, model)
     means = {
         key: statistics.fmean(row[key] for row in features)
-        for key, value in features[0].items()
-        if isinstance(value, float) and not key.endswith("effect")
+        for key in ("difference", "shuffled_sd")
+        if key in features[0]
     }
     return {
         "name": model.name,
@@ -83,4 +91,6 @@ def _summary(study: Study, model: ModelResult) -> Fields:
         "features": sorted(features, key=lambda row: row.get("difference", 0)),
         "groups": figures.last_layer(study.groups, model),
         "means": means,
+        "answer": answer(study, model),
+        "summary": summary_rows(study, model),
     }

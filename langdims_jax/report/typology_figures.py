@@ -4,11 +4,13 @@ import collections
 import textwrap
 from collections.abc import Iterator, Sequence
 
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from scipy.cluster import hierarchy
 
 from langdims_jax.report.page import Picture
+from langdims_jax.report.typology_answer import measures, strictest
 from langdims_jax.store.files import Fields
 from langdims_jax.typology.design import Group, group_languages
 from langdims_jax.typology.projection import language_tree, tsne_by_value
@@ -20,6 +22,42 @@ _RED, _GREY = "#b3321e", "#8a94a3"
 
 def last_layer(rows: Sequence[Fields], model: ModelResult) -> list[Fields]:
     return [row for row in rows if (row["model"], row["layer"]) == (model.name, model.layers[-1])]
+
+
+def overview(study: Study, model: ModelResult) -> Iterator[Picture]:
+    """Features by layers: each measure's effect against the free shuffle and the strictest."""
+    panels = [
+        (name, rows, strata, finder)
+        for name, rows, all_strata, finder in measures(study, model)
+        for strata in dict.fromkeys((all_strata[0], strictest(all_strata)))
+    ]
+    if not panels:
+        return
+    features, depth = sorted(study.design.features, key=lambda x: x.group), len(model.vectors[0])
+    line = {feature.id: number for number, feature in enumerate(features)}
+    figure = Figure(figsize=(4.2 + 2.1 * len(panels), 1.6 + 0.135 * len(features)))
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad="#d5dae1")
+    for axes, (name, rows, strata, finder) in zip(grid, panels, strict=True):
+        effects = np.full((len(features), depth), np.nan)
+        for row in (row for row in rows if row[f"{strata.prefix}effect"] is not None):
+            effects[line[row["feature"]], row["layer"]] = row[f"{strata.prefix}effect"]
+        # A feature that the model reflects lowers SVCCA.
+        signed = -effects if name == "SVCCA" else effects
+        image = axes.imshow(signed, cmap=colours, vmin=-6, vmax=6, aspect="auto")
+        found = [row for row in rows if finder(row, strata.prefix)]
+        axes.scatter([x["layer"] for x in found], [line[x["feature"]] for x in found], 7, "k")
+        axes.set(title=f"{name}\n{textwrap.fill(strata.title, 24)}", xlabel="layer")
+        axes.set_xticks(range(0, depth, -(-depth // 7)))
+        axes.tick_params(length=0)
+    labels = [textwrap.shorten(f"{x.id} {x.name}", 52, placeholder="…") for x in features]
+    grid[0].set_yticks(range(len(features)), labels, fontsize=7)
+    figure.colorbar(image, ax=grid, shrink=min(1, 20 / len(features)), label="standard deviations")
+    caption = (
+        f"{model.name}: how far each feature stands out from its shuffles. Red means that the "
+        "model reflects it, a dot marks a finding, and grey was not tested."
+    )
+    yield Picture.of(caption, figure)
 
 
 def differences(study: Study, model: ModelResult) -> Picture:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.runtime.states.pooling import MEAN, Pooling
+from langdims_jax.typology.strata import Strata
 
 VARIANCE = 0.99
 PICTURED = ("81A", "138A")  # the paper's two t-SNE figures
@@ -20,7 +21,8 @@ class Analysis:
     """The choices of a study.
 
     Attributes:
-        layers: by default the last on a CPU, and all on an accelerator. "all" names them all.
+        layers: those that SVCCA scores, or "all". By default all, or the last where a CPU would
+            take over about ten minutes. Prediction always takes every layer.
         features: WALS ids such as 81A. By default those of `groups`, or else all.
         groups: features by group name, in place of the areas of WALS.
         matches: the WALS code of a language, in place of the automatic match.
@@ -28,7 +30,9 @@ class Analysis:
             Otherwise only that value is dropped.
         variance: the share of variance that SVCCA keeps.
         draws: how many shuffles of each feature; 0 for none. The default suits the device.
-        within_families: also shuffle among the languages of each family.
+        within: more shuffles, each of which keeps some confounds fixed: "family", "genus", "area",
+            "script", or several joined by "+". By default one, "family+area+script".
+        within_families: adds "family" to those.
         sentences: use only the first so many.
     """
 
@@ -43,19 +47,28 @@ class Analysis:
     seed: int = 0
     sentences: int | None = None
     pooling: Pooling = MEAN
+    within: Sequence[str] | str | None = None
 
     def __post_init__(self) -> None:
         require_variance(self.variance)
         require_range("seed", self.seed, 0)
         if self.draws:
             require_range("draws", self.draws, 5, 10_000)
-        elif self.draws == 0 and self.within_families:
-            raise InputError("Shuffling within families needs draws.")
+        if self.strata and self.draws == 0:
+            raise InputError("Shuffling within families, areas or scripts needs draws.")
         if isinstance(self.features, str):
             object.__setattr__(self, "features", [self.features])
 
-    def layers_of(self, depth: int, is_cpu: bool) -> list[int]:
-        if self.layers is None and is_cpu:
+    @property
+    def strata(self) -> list[Strata] | None:
+        """Those that were asked for."""
+        if self.within is None and not self.within_families:
+            return None
+        names = self.within.split(",") if isinstance(self.within, str) else self.within or ()
+        return [Strata.named(x) for x in (*["family"] * self.within_families, *names) if x.strip()]
+
+    def layers_of(self, depth: int, is_dear: bool = False) -> list[int]:
+        if self.layers is None and is_dear:
             return [depth]
         if self.layers in (None, "all"):
             return list(range(depth + 1))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from langdims_jax.data.languages import language_code
 from langdims_jax.errors import InputError
 from langdims_jax.typology.analysis import Analysis
+from langdims_jax.typology.strata import USUAL, Strata
 from langdims_jax.typology.wals import Wals, WalsLanguage
 
 Group = tuple[int, ...]  # the languages that are averaged, by index, in rising order
@@ -36,10 +37,12 @@ class Design:
     languages: Sequence[Language]
     features: Sequence[Feature]
     left_out: Sequence[LeftOut]
+    strata: Sequence[Strata] = ()  # the shuffles of SVCCA
+    prediction_strata: Sequence[Strata] = ()
 
 
 def match_languages(
-    wals: Wals, names: Iterable[str], matches: Mapping[str, str]
+    wals: Wals, names: Iterable[str], matches: Mapping[str, str], scripts: Mapping[str, str] = {}
 ) -> tuple[list[Language], list[LeftOut]]:
     """In the order of their codes, so that the order of the user's list changes no result."""
     by_code = {language_code(name): name for name in names}
@@ -55,7 +58,7 @@ def match_languages(
     languages, left_out = [], []
     for code, name in sorted(by_code.items()):
         if row := chosen.get(code) or wals.match(name):
-            languages.append(Language(name, row))
+            languages.append(Language(name, row._replace(script=scripts.get(name, ""))))
         else:
             reason = "WALS has no values under its ISO code; give a match if it has another."
             left_out.append(LeftOut("language", name, reason))
@@ -66,7 +69,8 @@ def feature_ids(wals: Wals, names: Iterable[str]) -> list[str]:
     known = {feature.casefold(): feature for feature in wals.features}
     names = [name.strip() for name in names if name.strip()]
     if unknown := [name for name in names if name.casefold() not in known]:
-        raise InputError(f"WALS has no feature {', '.join(unknown)}. Write them like 81A.")
+        example = "81A" if "81a" in known else next(iter(wals.features), "81A")
+        raise InputError(f"WALS has no feature {', '.join(unknown)}. Write them like {example}.")
     return list(dict.fromkeys(known[name.casefold()] for name in names))
 
 
@@ -113,19 +117,27 @@ def make_design(
                 LeftOut("value", f"{feature}: {value}", f"Only {name} has it.")
                 for value, name in alone.items()
             ]
-    if (
-        features
-        and analysis.within_families
-        and len({x.wals.family for x in languages}) == len(languages)
-    ):
-        raise InputError(
-            "No family has two of the languages, so none can be shuffled within its family. Give "
-            "languages.csv a Family column, or leave out within_families."
-        )
     if not features:
         reasons = " ".join(f"{each.name}: {each.reason}" for each in left_out[:5])
         raise InputError(
             f"No feature can be scored on {len(languages)} languages; one needs two values with "
             f"two languages each. {reasons}"
         )
-    return Design(languages, features, left_out)
+    return Design(languages, features, left_out, *_choose_strata(languages, analysis))
+
+
+def _choose_strata(
+    languages: Sequence[Language], analysis: Analysis
+) -> tuple[list[Strata], list[Strata]]:
+    """SVCCA's shuffles, and prediction's, which are cheap and so take each confound alone too."""
+    for strata in analysis.strata or ():
+        if len(set(strata.blocks(languages))) == len(languages):
+            raise InputError(
+                f"No two of the languages share their {' and '.join(strata.kinds)}, so none can be "
+                f"shuffled {strata.title}. Add languages, or fill in that column of languages.csv."
+            )
+    known = [x for x in USUAL if any(getattr(language.wals, x) for language in languages)]
+    together = Strata(tuple(known))
+    chosen = [Strata(), *([together] if analysis.strata is None else analysis.strata)]
+    cheap = [Strata(), *(Strata((kind,)) for kind in known), together, *chosen]
+    return [*dict.fromkeys(chosen)] * (analysis.draws != 0), [*dict.fromkeys(cheap)]

@@ -13,7 +13,7 @@ from langdims_jax.store.record import Record
 from langdims_jax.typology.batched import Pair, PairScore
 
 RECORD, SCORES, REPORT = "study.json", "scores.jsonl", "report.html"
-TABLES = ("features", "groups", "pairs", "languages", "similarity", "left_out")
+TABLES = ("features", "groups", "predictions", "pairs", "languages", "similarity", "left_out")
 
 
 class StudyFolder:
@@ -65,7 +65,10 @@ def _require_no_less(path: Path, stored: Fields, wanted: Fields) -> None:
     """The tables are rewritten, so a smaller study would lose rows of the stored one."""
     layers = zip(stored["layers"], wanted["layers"], strict=True)
     less = ["layers"] * any(set(old) - set(new) for old, new in layers)
-    less += [key for key in ("draws", "within_families") if wanted[key] < stored[key]]
+    within = stored.get("within", ["family"] * stored.get("within_families", False))
+    stored = stored | {"within": within}
+    less += ["draws"] * (wanted["draws"] < stored["draws"])
+    less += ["within"] * bool(set(within) - set(wanted["within"]))
     if less:
         had = ", ".join(f"{key}={stored[key]}" for key in less)
         raise InputError(

@@ -5,7 +5,6 @@ A shuffle keeps those sizes. What is left of the score beside it is owed to whic
 value.
 """
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import special
 
+from langdims_jax.store.files import Fields
 from langdims_jax.typology.design import Group
 
 ALPHA = 0.05
@@ -38,30 +38,29 @@ def permutation(blocks: Sequence[str], seed: int, draw: int) -> Int[np.ndarray, 
     return moved
 
 
-def shuffle(groups: Sequence[Group], moved: Int[np.ndarray, " languages"]) -> list[Group]:
-    """Follows the permutation past the languages that have no value, which keeps it uniform.
+def restricted(
+    moves: Int[np.ndarray, "draws languages"], pool: Int[np.ndarray, " n"]
+) -> Int[np.ndarray, "draws n"]:
+    """Follows permutations past the languages outside the pool, which keeps them uniform.
 
     One permutation serves all features, so features that agree still agree, and share their means.
     """
-    pool, steps = {language for group in groups for language in group}, moved.tolist()
-
-    def follow(language: int) -> int:
-        while (language := steps[language]) not in pool:
-            pass
-        return language
-
-    return [tuple(sorted(map(follow, group))) for group in groups]
+    reached, is_outside = moves[:, pool], ~np.isin(np.arange(moves.shape[1]), pool)
+    while (astray := is_outside[reached]).any():
+        reached = np.where(astray, np.take_along_axis(moves, reached, 1), reached)
+    return reached
 
 
-def count_arrangements(groups: Sequence[Group], blocks: Sequence[str]) -> int:
-    """How many different sets of groups a shuffle can give."""
-    profiles = [tuple(sorted(blocks[language] for language in group)) for group in groups]
+def shuffle(groups: Sequence[Group], moved: Int[np.ndarray, " languages"]) -> list[Group]:
+    [reached] = restricted(moved[None], np.concatenate(groups))
+    parts = np.split(reached, np.cumsum([len(group) for group in groups])[:-1])
+    return [tuple(sorted(part.tolist())) for part in parts]
 
-    def orders(items: Sequence[object]) -> int:
-        return math.prod(map(math.factorial, collections.Counter(items).values()))
 
-    everyone = [block for profile in profiles for block in profile]
-    return orders(everyone) // math.prod(map(orders, profiles)) // orders(profiles)
+def passes(row: Fields, prefix: str) -> bool:
+    """Whether a table's row is significant, for the shuffle whose columns have this prefix."""
+    p = row[f"{prefix}p_corrected"]
+    return p is not None and p <= ALPHA
 
 
 def judge(
@@ -69,7 +68,7 @@ def judge(
     draws: Float[np.ndarray, "features draws"],
     arrangements: Sequence[int],
 ) -> list[Verdict]:
-    """Two-sided tests of each real score as one more draw, corrected for the features.
+    """Two-sided tests of each real score as one more draw, corrected for all of them.
 
     Counting draws cannot give a p-value below 1 / (draws + 1), which no correction would leave
     significant. Student's t can, but assumes normal draws, and real ones have a long lower tail.
@@ -116,6 +115,6 @@ def holm(p: Float[np.ndarray, " tests"]) -> Float[np.ndarray, " tests"]:
     return np.minimum(corrected, 1)
 
 
-def smallest_effect(draws: int, features: int) -> float:
+def smallest_effect(draws: int, tests: int) -> float:
     """The fewest standard deviations at which a feature can be significant after the correction."""
-    return float(-special.stdtrit(draws - 1, ALPHA / features / 2) * math.sqrt(1 + 1 / draws))
+    return float(-special.stdtrit(draws - 1, ALPHA / tests / 2) * math.sqrt(1 + 1 / draws))

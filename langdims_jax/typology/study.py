@@ -24,12 +24,15 @@ from langdims_jax.typology.analysis import ACCELERATOR_DRAWS, CPU_DRAWS, Analysi
 from langdims_jax.typology.batched import Stack, as_matrix, pairs_of, singles
 from langdims_jax.typology.design import Design, Group, LeftOut, make_design, match_languages
 from langdims_jax.typology.folder import RECORD, StudyFolder, kept_study
+from langdims_jax.typology.prediction import prediction_rows
+from langdims_jax.typology.strata import script_of
 from langdims_jax.typology.svcca import TooFewSamples
 from langdims_jax.typology.vectors.folder import VectorFolder, stored_sentences
 from langdims_jax.typology.vectors.texts import Text, read_texts
 from langdims_jax.typology.wals import Wals, read_wals
 
 _log = logging.getLogger(__name__)
+_PATIENCE = 600  # seconds
 PathLike = str | os.PathLike[str]
 
 
@@ -49,7 +52,8 @@ class Study:
     design: Design
     models: list[ModelResult]
     features: list[Fields]  # the rows of features.csv
-    groups: list[Fields]  # and of groups.csv
+    groups: list[Fields]  # of groups.csv
+    predictions: list[Fields]  # and of predictions.csv
 
 
 def study_typology(
@@ -76,7 +80,8 @@ def study_typology(
     analysis, path = analysis or Analysis(), Path(out).expanduser()
     models = [model, other_model] if other_model else [model]
     is_cpu = jax.default_backend() == "cpu"
-    layers = [analysis.layers_of(each.config.layers, is_cpu) for each in models]
+    for each in models:
+        analysis.layers_of(each.config.layers)  # which refuses a layer that it lacks
     draws = (
         (CPU_DRAWS if is_cpu else ACCELERATOR_DRAWS) if analysis.draws is None else analysis.draws
     )
@@ -92,7 +97,14 @@ def study_typology(
         ]
         design, texts = _design(wals, texts, stores, analysis)
         identity = _identity(stores, design, texts, analysis, about)
-        extent = {"layers": layers, "draws": draws, "within_families": analysis.within_families}
+        seconds = _cpu_seconds(design, draws, len(texts[0].sentences), models) * is_cpu
+        layers = [analysis.layers_of(x.config.layers, seconds > _PATIENCE) for x in models]
+        if analysis.layers is None and seconds > _PATIENCE:
+            _log.info(
+                "SVCCA takes the last layer, as all would take about %.0f minutes.", seconds / 60
+            )
+        within = [strata.name for strata in design.strata[1:]]
+        extent = {"layers": layers, "draws": draws, "within": within}
         own = [each for each in folders if each.parent == path]
         record = stack.enter_context(kept_study(path, identity, extent, own))
         folder = StudyFolder(path)
@@ -102,13 +114,23 @@ def study_typology(
         for name, store, scored in zip(_labels(models), stores, layers, strict=True):
             store.fill(only=[text.name for text in texts])
             results.append(ModelResult(name, scored, [store.open(text) for text in texts]))
-        kinds = [False, True][: bool(draws) + analysis.within_families]
-        nulls = [tables.Null.of(design, kind, draws, analysis.seed) for kind in kinds]
+        nulls = [tables.Null.of(design, each, draws, analysis.seed) for each in design.strata]
         devices = model.shape.size // jax.process_count()
         left_out = _measure(folder, design, nulls, results, analysis.variance, devices)
         design = dataclasses.replace(design, left_out=[*design.left_out, *left_out])
-        features, groups = _write_tables(folder, design, nulls, results)
-    return Study(path, record.fields, wals, design, results, features, groups)
+        rows = _write_tables(folder, design, nulls, results, analysis.seed)
+    return Study(path, record.fields, wals, design, results, *rows)
+
+
+def _cpu_seconds(design: Design, draws: int, sentences: int, models: Sequence[AnyModel]) -> float:
+    """SVCCA in every layer on two cores. It is reckoned and not timed, so that a run resumes."""
+    means = sum(len(x.values) for x in design.features) * (1 + draws * len(design.strata))
+    seconds = 0.0
+    for config in (model.config for model in models):
+        short, long = sorted((sentences, config.width))
+        operations = short**2 * (long + 10 * short) + 10 * len(design.languages) * short * long
+        seconds += means * (config.layers + 1) * operations / 1e11
+    return seconds
 
 
 def _vector_folders(out: Path, given: Sequence[PathLike] | PathLike, count: int) -> list[Path]:
@@ -128,7 +150,8 @@ def _design(
     wals: Wals, texts: Sequence[Text], stores: Sequence[VectorFolder], analysis: Analysis
 ) -> tuple[Design, list[Text]]:
     by_name = {text.name: text for text in texts}
-    languages, left_out = match_languages(wals, by_name, analysis.matches)
+    scripts = {text.name: script_of(text.sentences[:100]) for text in texts}
+    languages, left_out = match_languages(wals, by_name, analysis.matches, scripts)
     make_design(wals, languages, left_out, analysis)  # refuses before anything is tokenised
     for store in stores:
         lacking = store.request([by_name[lang.name] for lang in languages], any_spelling=True)
@@ -150,7 +173,7 @@ def _identity(
     models = [store.identity for store in stores]
     settings = {
         "models": [[each.settings["model"], each.settings["dtype"]] for each in models],
-        "languages": [[language_code(name), row.id, row.family] for name, row in design.languages],
+        "languages": [[language_code(x.name), x.wals.id, x.wals.family] for x in design.languages],
         "sentences": digest([text.sentences for text in texts]),
         "features": {feature.id: feature.values for feature in design.features},
         "groups": {feature.id: feature.group for feature in design.features},
@@ -216,18 +239,23 @@ def _write_tables(
     design: Design,
     nulls: Sequence[tables.Null],
     results: Sequence[ModelResult],
-) -> tuple[list[Fields], list[Fields]]:
+    seed: int,
+) -> tuple[list[Fields], list[Fields], list[Fields]]:
     features: list[Fields] = []
+    predictions: list[Fields] = []
     pairs: list[Fields] = []
     similarity: list[Fields] = []
     names = [lang.name for lang in design.languages]
     for number, result in enumerate(results):
-        for layer in result.layers:
-            scores, where = folder.scores(number, layer), {"model": result.name, "layer": layer}
-            features += tables.feature_rows(
-                design, nulls, scores, result.vectors[0].shape[1], where
-            )
-            pairs += tables.pair_rows(design, scores, where)
+        by_layer = {layer: folder.scores(number, layer) for layer in result.layers}
+        samples, named = result.vectors[0].shape[1], {"model": result.name}
+        features += tables.feature_rows(design, nulls, by_layer, samples, result.name)
+        for layer, scores in by_layer.items():
+            pairs += tables.pair_rows(design, scores, where := named | {"layer": layer})
+        means = np.array([vectors.mean(1, dtype="f8") for vectors in result.vectors])
+        for name in np.array(names)[~np.isfinite(means).all((1, 2))]:
+            raise InputError(f"The vectors of {name} have NaN or infinity. Delete them.")
+        predictions += [named | row for row in prediction_rows(design, means, seed)]
         if result.similarity is not None:
             similarity += [
                 {**where, "lang": name, **dict(zip(names, row, strict=True))}
@@ -237,9 +265,10 @@ def _write_tables(
     folder.save_tables(
         features=features,
         groups=groups,
+        predictions=predictions,
         pairs=pairs,
         languages=tables.language_rows(design),
         similarity=similarity,
         left_out=[each._asdict() for each in design.left_out],
     )
-    return features, groups
+    return features, groups, predictions

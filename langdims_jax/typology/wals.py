@@ -1,4 +1,4 @@
-"""Reads WALS from its CLDF tables, and finds a language's row in it."""
+"""Reads WALS or Grambank from its CLDF tables, and finds a language's row in it."""
 
 import collections
 import dataclasses
@@ -16,6 +16,7 @@ from langdims_jax.errors import InputError
 # Languages that WALS files under another ISO code.
 _FILED_UNDER = {"nb": "nor", "nn": "nor", "hr": "hbs", "sr": "hbs", "ps": "pst"}
 _UNGROUPED = "Other"
+_GRAMBANK_GROUPS = "docs/feature_groupings/feature_grouping_for_analysis.csv"
 
 
 class WalsLanguage(NamedTuple):
@@ -24,6 +25,10 @@ class WalsLanguage(NamedTuple):
     family: str
     iso_codes: frozenset[str]
     glottocode: str = ""
+    genus: str = ""
+    area: str = ""
+    place: tuple[float, float] | None = None  # latitude and longitude
+    script: str = ""  # that of its sentences in a study
 
 
 class WalsFeature(NamedTuple):
@@ -56,9 +61,9 @@ def _base(iso: str) -> str:
 
 
 def read_wals(wals: str | os.PathLike[str] = "wals") -> Wals:
-    """Reads a folder of CLDF tables, or a release that holds one. "wals" downloads v2020.4, and
-    "sample" is five features of the built-in sample's languages."""
-    path = locate(os.fspath(wals), ["wals", "sample"], "WALS data")
+    """Reads a folder of CLDF tables, or a release that holds one. "wals" downloads v2020.4,
+    "grambank" downloads v1.0.3, and "sample" is five features of the built-in languages."""
+    path = locate(os.fspath(wals), ["wals", "grambank", "sample"], "WALS data")
     root = path if path.is_dir() else path.parent
     places = ("values.csv", "cldf/values.csv", "*/cldf/values.csv")
     if not (found := [file for place in places for file in sorted(root.glob(place))]):
@@ -75,12 +80,15 @@ def read_wals(wals: str | os.PathLike[str] = "wals") -> Wals:
         )
 
     areas, chapters, codes = names("areas"), names("chapters", "area_id"), names("codes")
-    features = {
-        row["id"]: WalsFeature(
-            row["id"], row["name"], areas.get(chapters.get(row["chapter_id"], ""), _UNGROUPED)
-        )
-        for _, row in _rows(folder / "parameters.csv", "id", "name")
+    groups = {
+        row["feature_id"]: row["finer_grouping"]
+        for file in folder.parent.glob(_GRAMBANK_GROUPS)
+        for _, row in _rows(file, "feature_id", "finer_grouping")
     }
+    features = {}
+    for _, row in _rows(folder / "parameters.csv", "id", "name"):
+        group = groups.get(row["id"]) or areas.get(chapters.get(row["chapter_id"], ""), _UNGROUPED)
+        features[row["id"]] = WalsFeature(row["id"], row["name"], group)
     languages = {each.id: each for each in _languages(folder / "languages.csv")}
     language_ids, feature_ids = ({key.casefold(): key for key in x} for x in (languages, features))
     values: dict[str, dict[str, str]] = collections.defaultdict(dict)
@@ -103,15 +111,30 @@ def read_wals(wals: str | os.PathLike[str] = "wals") -> Wals:
 
 def _languages(path: Path) -> Iterator[WalsLanguage]:
     """In a table without ISO codes, such as Grambank's, they follow from the names."""
-    rows = [row for _, row in _rows(path, "id", "name")]
+    placed = list(_rows(path, "id", "name"))
+    rows = [row for _, row in placed]
     codes = [f"{row['iso639p3code']} {row['iso_codes']}".casefold().split() for row in rows]
     if not any(codes):
         codes = [_codes_of(row["name"]) for row in rows]
-    for row, own in zip(rows, codes, strict=True):
+    for (place, row), own in zip(placed, codes, strict=True):
         family = row["family"] or row["family_name"]
         # WALS puts creoles and sign languages in "other", which is no family.
         family = row["name"] if family in ("", "other") else family
-        yield WalsLanguage(row["id"], row["name"], family, frozenset(own), row["glottocode"])
+        branch = "/".join(row["lineage"].split("/")[:2])  # Grambank has no genera
+        yield WalsLanguage(
+            *(row["id"], row["name"], family, frozenset(own), row["glottocode"]),
+            *(row["genus"] or branch, row["macroarea"], _position(place, row)),
+        )
+
+
+def _position(place: str, row: Mapping[str, str]) -> tuple[float, float] | None:
+    if not row["latitude"] or not row["longitude"]:
+        return None
+    try:
+        north, east = (float(row[key].replace(",", ".")) for key in ("latitude", "longitude"))
+    except ValueError as error:
+        raise InputError(f"{place}: the latitude and longitude must be in degrees.") from error
+    return north, east
 
 
 def _codes_of(name: str) -> list[str]:

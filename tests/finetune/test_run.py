@@ -55,7 +55,7 @@ def test_every_stage_runs_and_transformers_translates_the_same(cli, command, fil
         f"--warmup_out={first}",
     )
     lexicon = f"--lexicon={files / 'words.tsv'}", "--lexicon_source=gloss", "--lexicon_tokens=1"
-    command += [*warmup, *lexicon, "--trim", f"--monolingual={files / 'mono.txt'}"]
+    command += [*warmup, *lexicon, "--nodraft", "--trim", f"--monolingual={files / 'mono.txt'}"]
     result = cli(*command, "--max_epochs=6", "--learning_rate=0.02", f"--out={out}")
     metrics = json.loads((out / "metrics.json").read_text("utf-8"))
     warm, _, main = metrics["stages"]
@@ -218,5 +218,6 @@ def test_the_papers_cases_are_flagfiles(case, monkeypatch):
     values = command_flags("finetune")
     values(["finetune", f"--flagfile=experiments/finetune/case{case}.flags"])
     assert values.max_length == 50
+    assert values.draft is False
     assert (values.keep_last, values.warmup_corpus) == (True, "alt" if case > 1 else None)
     assert values.out.endswith(f"case{case}")

@@ -7,6 +7,7 @@ from scipy import stats
 from langdims_jax.typology import shuffles, tables
 from langdims_jax.typology.batched import Stack
 from langdims_jax.typology.design import Design, Feature, Language
+from langdims_jax.typology.strata import Strata, count_arrangements
 from langdims_jax.typology.wals import WalsLanguage
 
 FAMILIES = [f"family {n // 6}" for n in range(24)]
@@ -24,14 +25,14 @@ def languages(seed=0):
     ]
 
 
-def verdicts(features, within_families=False):
+def verdicts(features, within=()):
     rows = [Language("", WalsLanguage("", "", family, frozenset())) for family in FAMILIES]
     design = Design(rows, [Feature("", "", "", dict(enumerate(x))) for x in features], [])
-    null, scores = tables.Null.of(design, within_families, draws=20, seed=0), {}
+    null, scores = tables.Null.of(design, Strata(within), draws=20, seed=0), {}
     sets = features + [groups for draw in null.draws for groups in draw]
     for found in Stack(languages(), FAMILIES, devices=1).compare(sets):
         scores |= found
-    return tables.feature_rows(design, [null], scores, 120, {})
+    return tables.feature_rows(design, [null], {0: scores}, 120, "")
 
 
 def random_features(count):
@@ -56,9 +57,9 @@ def test_a_planted_feature_is_found_and_random_ones_are_not():
 
 def test_shuffling_within_families_discounts_an_inherited_feature():
     assert all(row["p_corrected"] < 0.05 for row in verdicts([PLANTED, INHERITED]))
-    planted, inherited = verdicts([PLANTED, INHERITED], within_families=True)
+    planted, inherited = verdicts([PLANTED, INHERITED], ("family",))
     assert planted["family_p_corrected"] < 0.01
-    assert inherited["family_p"] >= 1 / 6
+    assert (inherited["family_p"], inherited["family_movable"]) == (None, 6)
 
 
 @pytest.mark.parametrize("blocks", ["aaaaaaa", "aaabbbb", "abcdefg"])
@@ -69,7 +70,7 @@ def test_shuffles_keep_sizes_and_families_and_are_uniform(blocks):
         assert sorted(sum(draw, ())) == [0, 1, 3, 4, 6]
         assert [[blocks[n] for n in x] for x in draw] == [[blocks[n] for n in x] for x in groups]
     counts = collections.Counter(map(frozenset, draws))
-    assert len(counts) == shuffles.count_arrangements(groups, blocks)
+    assert len(counts) == count_arrangements(groups, blocks)
     assert len(counts) == 1 or stats.chisquare(list(counts.values())).pvalue > 0.01
 
 

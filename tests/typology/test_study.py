@@ -57,7 +57,7 @@ def test_the_command_scores_features_as_float64_does(cli, command, tmp_path):
             float(row["svcca"]) - float(row["shuffled"])
         )
         assert 1 / 35 <= float(row["p"]) <= float(row["p_corrected"])
-        assert float(row["family_p"]) >= 1 / 4
+        assert (row["family_p"], row["family_movable"], row["movable"]) == ("", "4", "7")
     similarity = next(row for row in table(out / "similarity.csv") if row["lang"] == "fin")
     vectors = (np.load(out / "embeddings" / f"{lang}.npy")[2] for lang in ("fin", "tur"))
     assert float(similarity["tur"]) == pytest.approx(
@@ -66,6 +66,7 @@ def test_the_command_scores_features_as_float64_does(cli, command, tmp_path):
 
     page = (out / "report.html").read_text("utf-8")
     headings = [
+        "after the confounds",
         "Real minus shuffled",
         "By layer",
         "The two models",
@@ -90,7 +91,7 @@ def test_vectors_from_embed_are_reused(cli, command, bert, corpus, tmp_path, mon
 
 def test_a_study_resumes_and_grows_but_is_not_overwritten(study, tmp_path, monkeypatch):
     fresh = study("fresh", layers=[1, 2], draws=8)
-    study(langs=[name for name, _ in fresh.design.languages][::-1], layers=[2], draws=5)
+    study(langs=[each.name for each in fresh.design.languages][::-1], layers=[2], draws=5)
     with (tmp_path / "out" / "scores.jsonl").open("a") as file:
         file.write('{"model": 0, "lay')
     grown = study(layers=[1, 2], draws=8)
@@ -100,8 +101,18 @@ def test_a_study_resumes_and_grows_but_is_not_overwritten(study, tmp_path, monke
     assert study(layers=[1, 2], draws=8).features == grown.features
     with pytest.raises(ld.InputError, match=r"larger study \(draws=8\)"):
         study(layers=[1, 2], draws=5)
+    with pytest.raises(ld.InputError, match=r"larger study \(within=\['family\+script'\]"):
+        study(layers=[1, 2], draws=8, within="script")
     with pytest.raises(ld.InputError, match=r"other settings \(seed\)"):
         study(layers=[1, 2], draws=8, seed=1)
+
+
+def test_all_layers_are_scored_unless_that_is_slow(study, monkeypatch):
+    assert study("quick", draws=5).models[0].layers == [0, 1, 2]
+    monkeypatch.setattr("langdims_jax.typology.study._PATIENCE", 0)
+    slow = study("slow", draws=5)
+    assert slow.models[0].layers == [2]
+    assert {row["layer"] for row in slow.predictions} == {0, 1, 2}
 
 
 def test_too_few_sentences_are_refused_and_leave_the_folder_free(study):
@@ -117,6 +128,8 @@ def test_bad_input_is_refused_before_any_work(refused, command, corpus, tmp_path
     assert "from 0 to 2" in refused(*command, "--layers=3")
     assert "t-SNE layer" in refused(*command, "--tsne_layers=3")
     assert "has no Zulu" in refused(*command, "--langs=en,zu")
+    assert "takes family, genus" in refused(*command, "--within=tribe")
+    assert "share their area" in refused(*command, "--within=Macro-Area")
     assert "NAME=VALUE" in refused(*command, "--match=ger")
     assert "no values.csv" in refused(*command, f"--wals={corpus}")
     assert not list(tmp_path.rglob("*.npy"))

@@ -125,5 +125,38 @@ def test_grambanks_tables_are_matched_by_name_and_give_families(tmp_path):
     found = [wals.match(lang) for lang in ("fra", "ell", "zho_simpl", "ara", "hrv", "eus")]
     assert [(x.id, x.family) for x in found] == [(x[0], x[2] or x[1]) for x in rows]
     apart, _ = match_languages(wals, ["fra", "zho", "ara", "eus"], {})
-    with pytest.raises(ld.InputError, match="No family has two"):
+    with pytest.raises(ld.InputError, match="share their family"):
         make_design(wals, apart, [], analysis)
+
+
+def test_grambank_brings_its_groups_areas_and_places(tmp_path, monkeypatch):
+    tables, docs = (
+        tmp_path / "grambank-1.0.3/cldf",
+        tmp_path / "grambank-1.0.3/docs/feature_groupings",
+    )
+    tables.mkdir(parents=True)
+    docs.mkdir(parents=True)
+    header = "ID", "Name", "Macroarea", "Latitude", "Longitude", "Family_name", "lineage"
+    row = (
+        "stan1290",
+        "French",
+        "Eurasia",
+        "48",
+        "2,5",
+        "Indo-European",
+        "indo1319/clas1257/ital1284",
+    )
+    write_table(tables / "languages.csv", [header, row])
+    write_table(tables / "parameters.csv", [("ID", "Name"), ("GB020", "Articles"), ("GB9", "New")])
+    write_table(
+        tables / "values.csv", [("Language_ID", "Parameter_ID", "Value"), (row[0], "GB020", 1)]
+    )
+    groups = [
+        ("Feature_ID", "Main_domain", "Finer_grouping"),
+        ("GB020", "nominal domain", "deixis"),
+    ]
+    write_table(docs / "feature_grouping_for_analysis.csv", groups)
+    monkeypatch.setattr("langdims_jax.data.downloads._fetch", {"grambank": tmp_path}.get)
+    grambank = ld.read_wals("Grambank")
+    assert [feature.area for feature in grambank.features.values()] == ["deixis", "Other"]
+    assert grambank.match("fr")[5:8] == ("indo1319/clas1257", "Eurasia", (48, 2.5))

@@ -10,7 +10,7 @@ from langdims_jax.finetune.data.batches import Examples
 from langdims_jax.finetune.data.lexicon import Lexicon, commonest_words, read_lexicon
 from langdims_jax.finetune.data.pairs import Pair, read_pairs, split_pairs
 from langdims_jax.finetune.data.vocabulary import Vocabulary
-from langdims_jax.finetune.evaluation import evaluate, nearest_translations
+from langdims_jax.finetune.evaluation import evaluate, nearest_pairs
 from langdims_jax.metrics.translation import rouge
 from tests.helpers import ENGLISH, FRENCH, SAMPLE
 
@@ -151,7 +151,8 @@ def test_rouge_and_the_nearest_sentence():
     assert rouge("あいうえ", "いあうえお") == pytest.approx([8 / 9, 2 / 7, 6 / 9])
     assert rouge("", "あ") == [0, 0, 0]
     train = list(map(Pair, ENGLISH, FRENCH, strict=True))
-    assert nearest_translations(train, [ENGLISH[7][2:], ENGLISH[3] + "!"]) == [FRENCH[7], FRENCH[3]]
+    found = nearest_pairs(train, [ENGLISH[7][2:], ENGLISH[3] + "!"])
+    assert [pair.target for pair, _ in found] == [FRENCH[7], FRENCH[3]]
 
 
 @pytest.mark.parametrize("seed", range(20))
