@@ -16,7 +16,7 @@ _QUICK = Recipe("diffmean", layer=13, alpha=0.7, sentences=16)
 
 FLAGS: Flags = {
     **options.model_flags(_MODEL),
-    "langs": (["fr", "es"], "Languages of the sample."),
+    "langs": (["fr", "es"], "Steer into these languages of the built-in sample."),
     "compare": (False, "Also distil a control, which takes minutes."),
 }
 

@@ -8,9 +8,9 @@ from langdims_jax.cli.flag_table import Choice, Flags
 from langdims_jax.steering.recipe import EXPORT_FORMATS
 
 FLAGS: Flags = {
-    "control": (str, "A control file from `langdims find`."),
-    "format": (Choice(EXPORT_FORMATS), "Hooks, a vector for llama.cpp, or a PEFT adapter."),
-    "lang": (str, "Only this language. A GGUF file or an adapter holds one."),
+    "control": (str, "The control, as `langdims find` saved it."),
+    "format": (Choice(EXPORT_FORMATS), "Write hooks, a vector for llama.cpp, or a PEFT adapter."),
+    "lang": (str, "Export only this language. A GGUF file or an adapter holds just one."),
     "out": (str, "The .py or .gguf file, or the adapter's folder."),
     **{name: options.model_flags()[name] for name in ("model", "revision", "dtype", "mesh")},
 }

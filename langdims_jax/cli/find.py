@@ -11,16 +11,36 @@ FLAGS: Flags = {
     **options.model_flags(),
     **recipe_flags.flags_with(Recipe.template),
     "out": (str, "The control file to write (safetensors)."),
-    "method": (Choice([AUTO, *method_names()], Recipe.method), "auto chooses on held-out text."),
-    "task": (Choice(TASKS, Recipe.task), "For chat, --corpus holds prompts, or is left out."),
-    "setting": (Choice(SETTINGS), "Default: parallel if there is English."),
-    "k": (int, "How many dimensions (default: a tenth of the width) or neurons."),
+    "method": (
+        Choice([AUTO, *method_names()], Recipe.method),
+        "The steering method. With auto, held-out sentences choose it.",
+    ),
+    "task": (
+        Choice(TASKS, Recipe.task),
+        "The kind of prompt to steer. For chat, --corpus holds prompts, or is left out.",
+    ),
+    "setting": (
+        Choice(SETTINGS),
+        "The kind of data for the paper's method: by default parallel, if the corpus has "
+        "the source language.",
+    ),
+    "k": (
+        int,
+        "Edit this many dimensions or neurons. Default: a tenth of the model's width, "
+        "for dimensions.",
+    ),
     "layer": (int, "Edit after this block, counted from 1. Default: tuned."),
-    "alpha": (float, "The factor on the values. Default: tuned."),
-    "anchor": (int, "The monolingual setting's layer. Default: 5/8 of the depth."),
-    "sentences": (Recipe.sentences, "Sentences that the means are taken over."),
-    "cost_sentences": (COST_SENTENCES, "Held-out sentences for perplexity and KL. 0 is none."),
-    "seed": (Recipe.seed, "Picks the sentences."),
+    "alpha": (float, "The strength, by which the control's values are multiplied. Default: tuned."),
+    "anchor": (
+        int,
+        "The monolingual setting compares the last layer with this one. Default: 5/8 of the depth.",
+    ),
+    "sentences": (Recipe.sentences, "Take the mean states over this many sentences."),
+    "cost_sentences": (
+        COST_SENTENCES,
+        "Measure what steering costs in perplexity on this many held-out sentences. 0 skips it.",
+    ),
+    "seed": (Recipe.seed, "The seed that draws the sentences."),
 }
 
 

@@ -19,15 +19,22 @@ FLAGS: Flags = {
     "system": (str, "A system message, for the prompts that have none."),
     "think": (False, "Let a reasoning model think before it answers."),
     **options.CONTROL,
-    "steer": (Choice(STEER), "on_drift waits until the language is left. Default: the control's."),
+    "steer": (
+        Choice(STEER),
+        "With on_drift, the control waits until an output leaves the language. The "
+        "control sets the default.",
+    ),
     "protect": (bool, "Pause in code, JSON, URLs and copied names. Default: the control's."),
     **options.decoding_flags(Decoding()),
-    "temperature": (Decoding.temperature, "0 is greedy; above it, tokens are sampled."),
+    "temperature": (
+        Decoding.temperature,
+        "At 0 decoding is greedy, and above it tokens are sampled.",
+    ),
     "top_k": (Decoding.top_k, "Sample from this many tokens. 0 is all."),
     "top_p": (Decoding.top_p, "Sample from the tokens that hold this much probability."),
     "log_probs": (False, "Add each output's tokens and their log-probabilities to its row."),
     "stream": (bool, "Print one prompt's output as it is written. Default: on a terminal."),
-    "seed": (Decoding.seed, "With the prompt, fixes the sample."),
+    "seed": (Decoding.seed, "The same seed and prompt give the same sample."),
 }
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 FLAGS: Flags = {
     "prompts": (str, "A text file with a prompt a line, or a table with `prompt`."),
-    "prompt": (Repeated(), "A prompt; repeatable."),
+    "prompt": (Repeated(), "A prompt. It can be repeated."),
     "out": (str, "The JSON Lines file to write. Without it, outputs are printed."),
 }
 

@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import sys
-import textwrap
 from collections.abc import Sequence
 
 from absl import flags
@@ -15,24 +14,10 @@ from absl import flags
 import langdims_jax
 from langdims_jax.cli import dry_run, options, surroundings
 from langdims_jax.cli.flag_table import as_flag_values
+from langdims_jax.cli.help import COMMANDS, command_help, overview, suggestion
 from langdims_jax.errors import InputError
 
-COMMANDS = {
-    "demo": "Steer a small model into other languages, and show it before and after.",
-    "find": "Find the dimensions of some languages, and save them as a control.",
-    "generate": "Generate text from prompts, steered by a control or not.",
-    "score": "Score generations: ACC, BLEU, A×B, chrF and the shares of failures.",
-    "sweep": "Run steering methods over a grid of settings, and write a report.",
-    "lens": "Show each layer's top token at each position of a prompt.",
-    "export": "Write a control as PyTorch hooks, a vector for llama.cpp, or a LoRA adapter.",
-    "embed": "Save each layer's mean vector of every sentence of a corpus.",
-    "svcca": "Compare two matrices whose rows are the same samples: SVCCA, PWCCA and CKA.",
-    "typology": "Measure how WALS features show in a model's sentence vectors.",
-    "finetune": "Train mT5 or another T5 to translate, from a few hundred sentence pairs or more.",
-    "translate": "Translate with a fine-tuned model.",
-}
 _BOM = "\ufeff"
-_OPERANDS = {"svcca": ("A.npy", "B.npy")}
 
 
 class _Terminated(KeyboardInterrupt):
@@ -52,17 +37,18 @@ def run(arguments: Sequence[str]) -> int:
     """Runs a command line, and returns its exit status."""
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help", "help", "--version"):
-        print(langdims_jax.__version__ if name == "--version" else _overview())
+        print(langdims_jax.__version__ if name == "--version" else overview())
         return 0
     try:
         if name not in COMMANDS:
-            raise InputError(f"Unknown command. The commands are {', '.join(COMMANDS)}.")
+            raise InputError(
+                f"There is no such command.{suggestion(name, COMMANDS)} See langdims --help."
+            )
         values = command_flags(name)
         if {"-h", "--help"}.intersection(rest):
-            print(_help(name, values))
+            print(command_help(name, values))
             return 0
-        _, *extra = values([name, *_with_flagfiles(values, rest)])
-        operands = _OPERANDS.get(name, ())
+        extra, operands = _parse(name, values, rest), COMMANDS[name].operands
         if unexpected := extra[len(operands) :]:
             raise InputError(f"Unexpected argument {unexpected[0]!r}. Write flags as --flag=value.")
         if len(extra) < len(operands):
@@ -86,6 +72,18 @@ def run(arguments: Sequence[str]) -> int:
         result = options.with_given_places(result)
         print(json.dumps(result, ensure_ascii=False) if values.json else render(result))
     return int(bool(result.get("failed")))
+
+
+def _parse(name: str, values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
+    """Sets the flags, and returns the other arguments."""
+    try:
+        return values([name, *_with_flagfiles(values, arguments)])[1:]
+    except flags.UnrecognizedFlagError as error:
+        switches = (f"no{key}" for key in values if values[key].boolean)
+        guess = suggestion(error.flagname, [*values, *switches, "flagfile", "help"], "--")
+        raise InputError(
+            f"There is no flag --{error.flagname}.{guess} See langdims {name} --help."
+        ) from error
 
 
 def _with_flagfiles(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
@@ -131,27 +129,3 @@ def main() -> None:
     except BrokenPipeError:  # as under `| head`
         os._exit(141)
     sys.exit(status)
-
-
-def _overview() -> str:
-    commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
-    return f"usage: langdims COMMAND --flag=value\n\n{commands}\n\nSee langdims COMMAND --help."
-
-
-def _help(name: str, values: flags.FlagValues) -> str:
-    usage = " ".join([name, *_OPERANDS.get(name, ())])
-    lines = [f"usage: langdims {usage} --flag=value", "", COMMANDS[name], ""]
-    for flag in (values[key] for key in values):
-        default = (
-            "" if flag.default is None or flag.default is False else f" Default: {flag.default}."
-        )
-        text = flag.help.partition(";\n")[0]  # absl adds a line to repeatable flags
-        lines.append(
-            textwrap.fill(
-                f"--{flag.name:<21} {text}{default}",
-                width=100,
-                initial_indent="  ",
-                subsequent_indent=" " * 26,
-            )
-        )
-    return "\n".join([*lines, f"  --{'flagfile':<21} Read more flags from a file, one a line."])

@@ -26,14 +26,21 @@ _LONGEST_RANGE = 10_000
 
 def model_flags(default: str | None = None) -> Flags:
     return {
-        "model": (default or str, "A Hugging Face Hub id or a folder."),
-        "revision": (str, "A branch, tag or commit on the Hub."),
-        "dtype": (str, "float32 or bfloat16. The default suits the device."),
-        "mesh": (str, "4x2 is four copies, each on two devices; 8 is a count. Default: all."),
-        "dry_run": (False, "Only show the mesh, batch size and memory."),
-        "device_gb": (float, "A dry run is for accelerators of this size."),
+        "model": (default or str, "The model: a Hugging Face Hub id or a folder."),
+        "revision": (str, "Use this branch, tag or commit of the Hub's model."),
+        "dtype": (str, "Compute in float32 or bfloat16. The default suits the device."),
+        "mesh": (
+            str,
+            "4x2 runs four copies of the model, each on two devices, and 8 uses eight "
+            "devices. Default: all.",
+        ),
+        "dry_run": (
+            False,
+            "Show the mesh, batch size and memory that the command needs, and stop.",
+        ),
+        "device_gb": (float, "Plan a dry run for accelerators with this much memory."),
         "distributed": (False, "Join the hosts of a TPU pod or a Slurm job."),
-        "coordinator": (str, "Or join by hand: the HOST:PORT of process 0."),
+        "coordinator": (str, "Join hosts by hand, at this HOST:PORT of process 0."),
         "processes": (int, "With --coordinator, how many processes there are."),
         "process": (int, "With --coordinator, this one's number, from 0."),
         "profile": (str, "Write a JAX profiler trace into this folder."),
@@ -59,12 +66,15 @@ def with_given_places(value: Any) -> Any:
 
 
 VECTORS: Flags = {
-    "corpus": (str, "A folder, a table, sample, flores101 or flores200."),
+    "corpus": (str, "The sentences: a folder, a table, sample, flores101 or flores200."),
     "split": (str, "Which files to read, where there are several. Default: devtest."),
-    "langs": (list, "The languages. By default, all that can be used."),
+    "langs": (list, "Use these languages, such as en,fr. Default: all that the model can read."),
     "sentences": (int, "Use only the first so many sentences."),
     "final_norm": (False, "Pass the last layer through the final norm."),
-    "skip_first_token": (bool, "Default: for decoders without BOS."),
+    "skip_first_token": (
+        bool,
+        "Leave the first token out of the mean. Default: on for decoders without a BOS token.",
+    ),
 }
 
 
@@ -75,23 +85,36 @@ def pooling_from(values: flags.FlagValues) -> Pooling:
 def decoding_flags(usual: Decoding) -> Flags:
     stops = [text.replace("\n", "\\n") for text in usual.stop]
     return {
-        "max_new_tokens": (usual.max_new_tokens, "The longest output."),
-        "stop": (Repeated(stops or None), "End at this text (\\n is a newline); repeatable."),
-        "repetition_penalty": (usual.repetition_penalty, "1 is none."),
-        "batch_size": (int, "Rows decoded together. The default fits the memory."),
+        "max_new_tokens": (usual.max_new_tokens, "Cut an output at this many tokens."),
+        "stop": (
+            Repeated(stops or None),
+            "End an output at this text, in which \\n is a newline. It can be repeated.",
+        ),
+        "repetition_penalty": (
+            usual.repetition_penalty,
+            "Above 1, tokens that are already in the text become less likely.",
+        ),
+        "batch_size": (int, "Decode this many rows together. The default fits the memory."),
     }
 
 
 CONTROL: Flags = {
     "chat": (bool, "Use the chat template. Default: as the control did."),
-    "control": (str, "A control file from `langdims find`."),
+    "control": (str, "The control, as `langdims find` saved it."),
     "lang": (str, "The language to steer into, or auto for the user's. A row's own `lang` wins."),
     "vector": (str, "Add this vector: a GGUF file from repeng or llama.cpp, or a .npy array."),
-    "vector_layers": (str, "Where, such as 12 or 10:20. Default: --layer, or all that it has."),
-    "vector_alpha": (float, "Its factor. Default: --alpha if there is no control, or 1."),
+    "vector_layers": (
+        str,
+        "Add the vector at these layers, such as 12 or 10:20. Default: --layer, or all "
+        "that it has.",
+    ),
+    "vector_alpha": (
+        float,
+        "Multiply the vector by this. Default: --alpha if there is no control, or 1.",
+    ),
     "layer": (int, "Edit at this layer rather than the control's."),
-    "alpha": (float, "Use this alpha rather than the control's."),
-    "positions": (Choice(POSITIONS), "Edit these rather than the control's."),
+    "alpha": (float, "Steer with this strength rather than the control's."),
+    "positions": (Choice(POSITIONS), "Edit these tokens rather than those that the control names."),
     "allow_other_weights": (False, "Accept a control found on another model of the same shape."),
 }
 

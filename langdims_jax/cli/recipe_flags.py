@@ -11,31 +11,52 @@ from langdims_jax.steering.recipe import POSITIONS, SITES, STEER, Recipe
 
 def flags_with(template: str) -> Flags:
     return {
-        "corpus": (str, "A folder of files named by language, a table, sample or flores200."),
+        "corpus": (
+            str,
+            "The sentences: a folder of files named by language, a table, sample or flores200.",
+        ),
         "split": (str, "Which of a language's files to read. Default: train, then dev."),
         "langs": (list, "The languages to steer into, such as fr,de."),
         "source_lang": (Recipe.source_lang, "The language of the prompts' sentences."),
         "template": (template, "The prompt: paper, plain, or text with {source}."),
         "named_template": (
             Recipe.named_template,
-            "A prompt that names the {language}: for `named`, and for monolingual references.",
+            "A prompt that names the {language}. It is the baseline `named`, and what "
+            "`distilled` imitates.",
         ),
         "chat": (False, "Put prompts into the model's chat template."),
-        "tuning_sentences": (Recipe.tuning_sentences, "Sentences to choose settings on."),
+        "tuning_sentences": (
+            Recipe.tuning_sentences,
+            "Choose settings on this many held-out sentences.",
+        ),
         "positions": (Choice(POSITIONS, Recipe.positions), "Which tokens are edited."),
         "steer": (
             Choice(STEER, Recipe.steer),
-            "on_drift acts only once an output leaves the language.",
+            "With on_drift, the control acts only once an output leaves the language.",
         ),
         "site": (Choice(SITES, Recipe.site), "Where in its layer the paper's method edits."),
-        "final_site": (Choice(SITES), "Where the last layer is read. Default: pre_mlp, if any."),
-        "barred": (str, "Dimensions never chosen, or none. Default: the massive ones."),
-        "pool_first_token": (bool, "Include it in means. Default: for neuron methods."),
-        "edit_first_token": (bool, "Edit it too. Default: for neuron methods."),
-        "neuron_sentences": (Recipe.neuron_sentences, "A language, for neuron methods."),
+        "final_site": (
+            Choice(SITES),
+            "Where the last layer is read: by default before its MLP, if the model has that point.",
+        ),
+        "barred": (
+            str,
+            "Never choose these dimensions, such as 1415,2533 or none. Default: those with "
+            "massive activations.",
+        ),
+        "pool_first_token": (
+            bool,
+            "Include the first token in the means. Default: on for the neuron methods.",
+        ),
+        "edit_first_token": (bool, "Edit the first token too. Default: on for the neuron methods."),
+        "neuron_sentences": (
+            Recipe.neuron_sentences,
+            "The neuron methods read this many sentences of each language.",
+        ),
         "contrast_langs": (
             list,
-            "What neurons tell the target from. Default: the corpus's en, de, fr, es, zh and ja.",
+            "The neuron methods contrast the target with these. Default: the corpus's en, "
+            "de, fr, es, zh and ja.",
         ),
     }
 

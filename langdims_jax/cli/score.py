@@ -39,16 +39,28 @@ FLAGS: Flags = {
     "generations": (str, "What `generate` wrote, another table, or an output a line."),
     "references": (list, "Text files with each output's reference on its line."),
     "lang": (str, "The wanted language, for rows with no `lang` of their own."),
-    "task": (Choice(TASKS, TASKS[0]), "For chat, the line-level pass rate."),
+    "task": (
+        Choice(TASKS, TASKS[0]),
+        "The kind of output. For chat, each line's language is checked.",
+    ),
     "output_field": ("output", "The field with the model's text."),
     "reference_field": ("reference", "The field with the right translation."),
-    "source_field": ("source", "The field to detect copies of; failing that, `prompt`."),
+    "source_field": (
+        "source",
+        "Outputs that copy this field count as failures. Without it, `prompt` is used.",
+    ),
     "answers": (list, "Files with more gold answers, such as another language's, matched by `id`."),
     "compare": (list, "Other generations for the same questions, such as the unsteered model's."),
     "relevance": (False, "With --task=chat, also judge whether answers are about their prompts."),
-    "judge": (JUDGE, "The sentence encoder that does so."),
-    "corpus": (str, "Text to identify a language by. Default: the references."),
-    "lid_model": (str, "A fastText model such as lid.176.bin. Default: lid.176.ftz."),
+    "judge": (JUDGE, "The sentence encoder that judges relevance."),
+    "corpus": (
+        str,
+        "Learn a language that fastText misses from this corpus. Default: from the references.",
+    ),
+    "lid_model": (
+        str,
+        "Identify languages with this fastText model, such as lid.176.bin. Default: lid.176.ftz.",
+    ),
 }
 
 

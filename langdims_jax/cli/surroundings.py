@@ -16,7 +16,7 @@ from langdims_jax.store import buckets
 _OUTPUTS = ("out", "warmup_out", "embeddings")
 _INPUTS = (  # noqa: SIM905
     "model other_model control corpus prompts generations references test validation wals "
-    "lid_model warmup_corpus lexicon monolingual compare vector answers judge"
+    "lid_model test_corpus warmup_corpus lexicon monolingual compare vector answers judge"
 ).split()
 
 

@@ -13,7 +13,7 @@ from langdims_jax.typology.analysis import VARIANCE
 FLAGS: Flags = {
     "variance": (VARIANCE, "The share of variance to keep."),
     "rows_are_samples": (False, "Accept matrices that seem transposed."),
-    "layer": (str, "For files from `embed`: a layer, or one for each."),
+    "layer": (str, "For files from `embed`, compare this layer, or these two such as 4,8."),
 }
 
 

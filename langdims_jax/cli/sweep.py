@@ -15,14 +15,33 @@ from langdims_jax.steering.search.grid import Cell, Grid
 from langdims_jax.steering.sweeps.task import Task
 
 _NUMBER_AXES = {
-    "layers": (int, "Such as 16,19 or 12:30:2, which includes 30. Default: five."),
-    "alphas": (float, "Such as 0.2,0.4 or 0.1:1:0.1. Default: from each layer's scale."),
-    "ks": (int, "How many dimensions. Default: a tenth of the width."),
-    "anchors": (int, "The monolingual setting's layers. Default: 5/8 of the depth."),
-    "sentences": (int, f"How many the means are taken over. Default: {Recipe.sentences}."),
-    "seeds": (int, "Each draws other sentences. Default: 0."),
-    "neuron_ks": (int, "The neuron methods' counts. Default: as published, or around that."),
-    "neuron_alphas": (float, "The neuron methods' alphas. Default: 1, or around that."),
+    "layers": (
+        int,
+        "Try these layers, such as 16,19 or 12:30:2, which includes 30. Default: five upper ones.",
+    ),
+    "alphas": (
+        float,
+        "Try these strengths, such as 0.2,0.4 or 0.1:1:0.1. Default: some that suit each "
+        "layer's scale.",
+    ),
+    "ks": (int, "Try these numbers of dimensions. Default: a tenth of the model's width."),
+    "anchors": (
+        int,
+        "The monolingual setting compares the last layer with these. Default: 5/8 of the depth.",
+    ),
+    "sentences": (
+        int,
+        f"Take the mean states over so many sentences. Default: {Recipe.sentences}.",
+    ),
+    "seeds": (int, "Repeat with these seeds, each of which draws other sentences. Default: 0."),
+    "neuron_ks": (
+        int,
+        "Try these numbers of neurons. Default: the published one, or some around it.",
+    ),
+    "neuron_alphas": (
+        float,
+        "Try these strengths for the neuron methods. Default: 1, or some around it.",
+    ),
 }
 _SHOWN_ROWS = 30
 _OF_REQUESTS = (
@@ -35,17 +54,37 @@ FLAGS: Flags = {
     **options.model_flags(),
     **recipe_flags.flags_with(template="paper"),
     "out": (str, "The folder for results.csv, generations.jsonl and report.html."),
-    "test": (list, "Corpora, tables, questions, flores200, iwslt17, wmt or other sacrebleu sets."),
-    "test_sentences": (int, "From each set. Default: 100 of a public one, else all."),
-    "validation": (list, "Sets to choose settings on. Default: held out of the corpus."),
+    "test": (
+        list,
+        "Test on these corpora, tables or questions, or on flores200, iwslt17, wmt or "
+        "other sacrebleu sets.",
+    ),
+    "test_sentences": (
+        int,
+        "Take this many sentences from each test set. Default: 100 of a public set, and else all.",
+    ),
+    "validation": (
+        list,
+        "Choose settings on these sets. Default: sentences that are held out of the corpus.",
+    ),
     "source_field": (Task.source_field, "A test table's column for {source}."),
     "reference_field": (Task.reference_field, "A test table's column of right answers."),
-    "lid_model": (str, "A fastText model such as lid.176.bin. Default: lid.176.ftz."),
-    "cost_sentences": (Task.cost_sentences, "Test sentences for perplexity and KL. 0 is none."),
+    "lid_model": (
+        str,
+        "Identify languages with this fastText model, such as lid.176.bin. Default: lid.176.ftz.",
+    ),
+    "cost_sentences": (
+        Task.cost_sentences,
+        "Measure what steering costs in perplexity on this many test sentences. 0 skips it.",
+    ),
     "ask_in_source": (False, "Ask a folder's questions in the source language, not the target."),
     "judge": (Task.judge, "The sentence encoder for the relevance of answers to open prompts."),
-    "methods": (list, f"Default: all of {', '.join(method_names())}."),
-    "settings": (list, "parallel, monolingual. Default: parallel; with all methods, both."),
+    "methods": (list, f"Compare these methods. Default: all of {', '.join(method_names())}."),
+    "settings": (
+        list,
+        "Run the paper's method as parallel, monolingual or both. Default: parallel, or "
+        "both without --methods.",
+    ),
     "setting": (Alias("settings"), ""),
     **{name: (str, text) for name, (_, text) in _NUMBER_AXES.items()},
     "select": (
@@ -53,7 +92,7 @@ FLAGS: Flags = {
         "Choose settings on validation sentences. Default: unless layers and alphas are listed.",
     ),
     "adaptive": (Grid.adaptive, "While choosing, drop hopeless settings early."),
-    "budget": (int, "Settings for each method to try. Default: 15 without lists."),
+    "budget": (int, "Each method tries this many settings. Default: 15, unless you list them."),
     "generate": (True, "With --nogenerate, only find and compare dimensions."),
     **options.decoding_flags(PAPER_DECODING),
 }

@@ -16,13 +16,26 @@ FLAGS: Flags = {
         str,
         "A JSON Lines file, or an .xlsx sheet to correct. Without it, outputs are printed.",
     ),
-    "system": (str, "network, draft, blend or gloss. Default: the best on the validation pairs."),
-    "source_field": (str, "Default: prompt, source or the language."),
-    "prefix": (str, "Put before each text. Default: the task token."),
-    "max_new_tokens": (int, "The longest output. Default: the model's, or 128."),
-    "num_beams": (int, "1 is greedy. Default: the model's, or 1."),
+    "system": (
+        str,
+        "Give the text of the network, draft, blend or gloss. Default: the one that "
+        "validation chose.",
+    ),
+    "source_field": (
+        str,
+        "Translate this column. Default: prompt, source or the one named for the language.",
+    ),
+    "prefix": (str, "Put this before each text. Default: the model's task token."),
+    "max_new_tokens": (
+        int,
+        "Cut an output at this many tokens. Default: the model's limit, or 128.",
+    ),
+    "num_beams": (
+        int,
+        "Search with this many beams, where 1 is greedy. Default: the model's number, or 1.",
+    ),
     "length_penalty": (float, "Above 0, beams favour longer outputs."),
-    "batch_size": (int, "Texts decoded together. The default suits the device."),
+    "batch_size": (int, "Decode this many texts together. The default suits the device."),
 }
 
 

@@ -18,14 +18,27 @@ FLAGS: Flags = {
     **options.model_flags(),
     "other_model": (str, "A second model, to compare with --model."),
     **options.VECTORS,
-    "wals": (str, "wals or grambank to download one, sample, or a folder of CLDF tables."),
+    "wals": (
+        str,
+        "The features: wals or grambank, which are downloaded, sample, or a folder of CLDF tables.",
+    ),
     "out": (str, "A folder for the tables and report.html."),
-    "embeddings": (Repeated(), "A folder from `embed` to reuse; again for --other_model."),
-    "layers": (str, "A list, a range or all. Default: all, or the last if that is slow."),
-    "features": (list, "Such as 81A. Default: those of --group, or all."),
-    "group": (Repeated(), "NAME=1A,2A: a group in place of a WALS area; repeatable."),
-    "match": (Repeated(), "LANG=CODE: the WALS code of a language; repeatable."),
-    "strict": (False, "Drop features that have a one-language value."),
+    "embeddings": (Repeated(), "Reuse this folder from `embed`. Repeat it for --other_model."),
+    "layers": (
+        str,
+        "SVCCA scores these layers: a list, a range or all. Default: all, or the last if "
+        "that is slow.",
+    ),
+    "features": (list, "Test these features, such as 81A,83A. Default: those of --group, or all."),
+    "group": (Repeated(), "Make a group of features, as NAME=1A,2A. It can be repeated."),
+    "match": (
+        Repeated(),
+        "Give a language's WALS code or Glottocode, as LANG=CODE. It can be repeated.",
+    ),
+    "strict": (
+        False,
+        "Drop a feature if one language alone has one of its values, as the paper does.",
+    ),
     "variance": (VARIANCE, "The share of variance that SVCCA keeps."),
     "draws": (
         int,
@@ -38,7 +51,7 @@ FLAGS: Flags = {
     "within_families": (False, "Add family to --within."),
     "seed": (0, "Seeds the shuffles and t-SNE."),
     "tsne_features": (str, f"What t-SNE shows. Default: {','.join(PICTURED)}."),
-    "tsne_layers": (str, "Its layers. Default: four, evenly spaced."),
+    "tsne_layers": (str, "The layers that t-SNE shows. Default: four, evenly spaced."),
 }
 
 

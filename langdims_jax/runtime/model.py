@@ -137,7 +137,7 @@ class Model(abc.ABC):
 
 
 class LanguageModel(Model):
-    """A decoder."""
+    """A decoder whose weights are read on first use. `decoder` is its Flax module."""
 
     config: DecoderConfig
 

@@ -222,6 +222,7 @@ def _shape(model: LanguageModel) -> dict[str, Any]:
 
 
 def load_control(path: str | os.PathLike[str]) -> Control:
+    """Reads a file that `find` or `Control.save` wrote, in this release or an earlier one."""
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata() or {}

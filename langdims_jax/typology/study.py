@@ -46,6 +46,8 @@ class ModelResult:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
+    """A finished study. `features`, `groups` and `predictions` are the rows of its tables."""
+
     path: Path
     record: Fields
     wals: Wals

@@ -33,6 +33,8 @@ class TooFewSamples(InputError):
 
 @dataclasses.dataclass(frozen=True)
 class Similarity:
+    """How alike two matrices are. `mean` is the SVCCA score, and `chance` that of noise."""
+
     mean: float  # the SVCCA score, from 0 to 1
     correlations: Float[np.ndarray, " smaller_rank"]  # from the highest down
     ranks: tuple[int, int]

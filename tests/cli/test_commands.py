@@ -8,7 +8,7 @@ import pytest
 
 import langdims_jax as ld
 from langdims_jax.cli import demo
-from langdims_jax.cli.main import COMMANDS
+from langdims_jax.cli.main import COMMANDS, command_flags
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.search.find import ControlSearch
 from tests.helpers import ENGLISH, FRENCH
@@ -142,7 +142,11 @@ SWEEP = ("sweep", *FIND[1:], "--test=sample", "--test_sentences=3")
         ((*SWEEP, "--test_sentences=100"), "Every corpus sentence is a test sentence"),
         ((*SWEEP, "--out=long.txt"), "must be a folder"),
         (("lens", "--out=new", "--prompt=Hi", "--lang=fr"), "no control"),
-        ((*FIND, "--stop=x"), "Unknown command line flag 'stop'"),
+        ((*FIND, "--stop=x"), "There is no flag --stop."),
+        ((*FIND, "--languages=fr"), "Did you mean --langs?"),
+        ((*GENERATE, "--max-new-tokens=3"), "Did you mean --max_new_tokens?"),
+        ((*GENERATE, "--no_chat"), "Did you mean --nochat?"),
+        (("genrate",), "Did you mean generate?"),
         ((*GENERATE, "--prompts=long.txt"), "long.txt, line 3: the text 'word word"),
         (
             (*GENERATE, "--prompts=langs.csv", "--control=control"),
@@ -189,6 +193,9 @@ def test_help_shows_its_own_flags_and_imports_no_jax(command):
     text, modules = modules_imported_by(command, "--help")
     assert ("--generations" in text) == (command == "score") and "--json" in text
     assert "jax" not in modules
+    assert text.index(f"langdims {command} ") < text.index("Most used:") < text.index("--json")
+    listed = [line.split()[0][2:] for line in text.splitlines() if line.startswith("  --")]
+    assert sorted(listed) == sorted([*command_flags(command), "flagfile"])
 
 
 def test_score_imports_no_jax(tmp_path):

@@ -24,7 +24,7 @@ _SENTINEL = re.compile(r"▁?<extra_id_\d+>")
 
 
 class TranslationModel(Model):
-    """T5, mT5 or Flan-T5."""
+    """T5, mT5, ByT5 or Flan-T5. Its weights are read on first use, and `t5` is its Flax module."""
 
     config: T5Config
     longest_input = 512  # its positions have no limit, but it was trained on no more
@@ -66,7 +66,7 @@ def load_translator(
     revision: str | None = None,
     mesh: str | int | None = None,
 ) -> TranslationModel:
-    """Loads T5, mT5 or Flan-T5 by Hub id or from a folder, such as one that `finetune` wrote."""
+    """Loads any kind of T5 by Hub id or from a folder, such as one that `finetune` wrote."""
     model = TranslationModel(name, dtype, revision, mesh=mesh)
     _ = model.runner
     return model

@@ -30,6 +30,8 @@ RECORD, RESULTS, REPORT = "sweep.json", "results.csv", "report.html"
 
 
 class SweepFolder:
+    """A stored sweep: its `cells`, their `rows`, the `chosen` ones and its `record`."""
+
     def __init__(self, path: str | os.PathLike[str], claimed: Record | None = None) -> None:
         """Opens a sweep to read it, or with the record that a run has `claimed`, to add to it."""
         self.path, self._claimed = Path(path).expanduser(), claimed
