@@ -47,7 +47,8 @@ def main(_: list[str]) -> None:
         known, test = pairs[:-FLORES_TESTS], pairs[-FLORES_TESTS:]
         write("words.csv", induced_words(read_pairs(FLAGS.flores, FLAGS.langs, "dev")[0]))
     else:
-        known, _, test = split_pairs(read_pairs(FLAGS.examples, FLAGS.langs)[0], seed=0)
+        train, validation, test = split_pairs(read_pairs(FLAGS.examples, FLAGS.langs)[0], seed=0)
+        known = [*train, *validation]
     write("pairs.csv", sample(known, PAIRS, seed=0))
     write("test.csv", test)
 

@@ -119,7 +119,7 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_reference_is_that_of_the_code():
-    """Run docs/reference/generate.py to mend it. It has its own process, as tests alter defaults."""
+    """docs/reference/generate.py mends it. That has its own process, as tests alter defaults."""
     script = (
         "from generate import *; assert all(x.read_text('utf-8') == y for x, y in pages().items())"
     )

@@ -29,5 +29,5 @@ def render(result: options.Result) -> str:
     if result["format"] == "gguf":
         return f"Give llama.cpp --control-vector {result['out']}."
     if result["format"] == "lora":
-        return f"{result['out']} is a PEFT adapter, for transformers, vLLM or TGI."
-    return f"Import `steer` from {result['out']}, and generate inside `with steer(model):`."
+        return f"{result['out']} is a LoRA adapter. Load it with PEFT."
+    return f"Import `steer` from {result['out']}, and generate inside `with steer(model, lang):`."

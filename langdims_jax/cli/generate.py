@@ -14,7 +14,7 @@ from langdims_jax.steering.recipe import STEER
 FLAGS: Flags = {
     **options.model_flags(),
     **generations.FLAGS,
-    "template": (str, "Put each prompt, or `source`, into plain, paper or this text."),
+    "template": (str, "Put each prompt, or `source`, into plain, paper, named or this text."),
     "source_lang": (str, "The language that a named template speaks of. Default: the control's."),
     "system": (str, "A system message, for the prompts that have none."),
     "think": (False, "Let a reasoning model think before it answers."),

@@ -157,7 +157,8 @@ def numbers(name: str, text: str, kind: type) -> list[Any]:
     except (ValueError, ArithmeticError) as error:
         example = "8,12 or 8:16:2" if kind is int else "0.2,0.4 or 0.1:1:0.1"
         raise InputError(
-            f"--{name}={text} is not a list or a rising range, like {example}."
+            f"--{name}={text} is not a list or a rising range of at most "
+            f"{_LONGEST_RANGE:,} values, like {example}."
         ) from error
     return found
 

@@ -18,7 +18,7 @@ def flags_with(template: str) -> Flags:
         "split": (str, "Which of a language's files to read. Default: train, then dev."),
         "langs": (list, "The languages to steer into, such as fr,de."),
         "source_lang": (Recipe.source_lang, "The language of the prompts' sentences."),
-        "template": (template, "The prompt: paper, plain, or text with {source}."),
+        "template": (template, "The prompt: paper, plain, named, or text with {source}."),
         "named_template": (
             Recipe.named_template,
             "A prompt that names the {language}. It is the baseline `named`, and what "

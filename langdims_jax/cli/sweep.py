@@ -92,7 +92,10 @@ FLAGS: Flags = {
         "Choose settings on validation sentences. Default: unless layers and alphas are listed.",
     ),
     "adaptive": (Grid.adaptive, "While choosing, drop hopeless settings early."),
-    "budget": (int, "Each method tries this many settings. Default: 15, unless you list them."),
+    "budget": (
+        int,
+        "Each method tries this many settings. Default: 3 for each layer, K and anchor.",
+    ),
     "generate": (True, "With --nogenerate, only find and compare dimensions."),
     **options.decoding_flags(PAPER_DECODING),
 }

@@ -115,7 +115,7 @@ def render(result: options.Result) -> str:
     shown = [row for row in result["groups"] if row["layer"] == last[row["model"]]]
     keys = ["model"] * (len(last) > 1) + ["group", "layer", "features"]
     keys += [k for k in ("difference", "below", "above", "svcca", "shuffled") if k in shown[0]]
-    keys += [key for key in ("family_difference", "family_below") if key in shown[0]]
+    keys += [key for key in shown[0] if key.endswith("_difference")]
     cells = [
         [f"{100 * row[key]:.1f}" if isinstance(row[key], float) else str(row[key]) for key in keys]
         for row in shown

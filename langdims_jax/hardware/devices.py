@@ -22,8 +22,10 @@ def make_mesh(shape: MeshShape) -> Mesh:
     """A copy of the model lies within a host or on whole hosts. Where a TPU's topology allows that
     too, its devices are neighbours there."""
     available, hosts = jax.device_count(), jax.process_count()
-    if shape.size > available or (hosts > 1 and shape.size < available):
+    if shape.size > available:
         raise InputError(f"{shape.size} devices were asked for; {available} exist.")
+    if hosts > 1 and shape.size < available:
+        raise InputError(f"On several hosts, the mesh must use all {available} devices.")
     if not lines_up_with_hosts(shape.model):
         raise InputError(
             f"The mesh {shape} does not line up with hosts of {available // hosts} devices each."

@@ -88,7 +88,8 @@ class Identifier:
             if not self._label or (code in _POORLY_KNOWN and not lid_model):
                 raise InputError(
                     f"{self.name} cannot identify {language_name(code)} ({code}). Give at least "
-                    f"{_FEWEST_SENTENCES} sentences in it, as references or as a corpus."
+                    f"{_FEWEST_SENTENCES} sentences in it as a corpus, or as the "
+                    "references of translations."
                 )
         elif np.mean([not self(text) for text in sample]) > _MOST_MISSED:
             self._fit(sample)

@@ -66,7 +66,7 @@ class Model(abc.ABC):
 
     def shape_for(self, asked: MeshShape | int | None, devices: int, memory: int) -> MeshShape:
         """The shape that was asked for, or the one that suits devices with this much memory."""
-        common = math.gcd(*self._split_sizes.values())
+        common = math.gcd(*self._split_sizes.values()) or 1
         if not isinstance(asked, MeshShape):
             return fitting_shape(
                 asked or devices,
@@ -74,6 +74,8 @@ class Model(abc.ABC):
                 memory,
                 lambda split: common % split == 0 and hardware.lines_up_with_hosts(split),
             )
+        if asked.model > 1 and not self._split_sizes:
+            raise InputError(f"This model translates unsplit, so give --mesh={asked.size}x1.")
         if common % asked.model:
             sizes = ", ".join(f"{size} {name}" for name, size in self._split_sizes.items())
             raise InputError(

@@ -60,10 +60,8 @@ class Analysis:
             object.__setattr__(self, "features", [self.features])
 
     @property
-    def strata(self) -> list[Strata] | None:
+    def strata(self) -> list[Strata]:
         """Those that were asked for."""
-        if self.within is None and not self.within_families:
-            return None
         names = self.within.split(",") if isinstance(self.within, str) else self.within or ()
         return [Strata.named(x) for x in (*["family"] * self.within_families, *names) if x.strip()]
 

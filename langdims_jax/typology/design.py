@@ -60,7 +60,9 @@ def match_languages(
         if row := chosen.get(code) or wals.match(name):
             languages.append(Language(name, row._replace(script=scripts.get(name, ""))))
         else:
-            reason = "WALS has no values under its ISO code; give a match if it has another."
+            reason = (
+                "WALS has no values under its ISO code or name; give a match if it has another."
+            )
             left_out.append(LeftOut("language", name, reason))
     return languages, left_out
 
@@ -130,7 +132,7 @@ def _choose_strata(
     languages: Sequence[Language], analysis: Analysis
 ) -> tuple[list[Strata], list[Strata]]:
     """SVCCA's shuffles, and prediction's, which are cheap and so take each confound alone too."""
-    for strata in analysis.strata or ():
+    for strata in analysis.strata:
         if len(set(strata.blocks(languages))) == len(languages):
             raise InputError(
                 f"No two of the languages share their {' and '.join(strata.kinds)}, so none can be "
@@ -138,6 +140,6 @@ def _choose_strata(
             )
     known = [x for x in USUAL if any(getattr(language.wals, x) for language in languages)]
     together = Strata(tuple(known))
-    chosen = [Strata(), *([together] if analysis.strata is None else analysis.strata)]
+    chosen = [Strata(), *analysis.strata, *[together] * (analysis.within is None)]
     cheap = [Strata(), *(Strata((kind,)) for kind in known), together, *chosen]
     return [*dict.fromkeys(chosen)] * (analysis.draws != 0), [*dict.fromkeys(cheap)]

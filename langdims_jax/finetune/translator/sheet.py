@@ -18,7 +18,7 @@ from langdims_jax.store.files import has_content, open_atomically
 from langdims_jax.store.generations import LENGTH, read_generations
 from langdims_jax.store.record import exclusive
 
-KNOWN = "train.jsonl"  # beside the model's folder, so that sharing a model does not share it
+KNOWN = "train.jsonl"  # beside the model's folder, as only a draft needs its pairs in there
 _MORE = ("alternatives", "confidence", "dictionary words", "nearest source", "nearest translation")
 _ALTERNATIVES = 3
 type Cell = str | int | None

@@ -31,7 +31,7 @@ class TranslationModel(Model):
 
     def _configure(self, raw: Mapping[str, Any]) -> tuple[object, Mapping[str, int]]:
         self.config, self.tokenizer = parse_t5_config(raw), Tokenizer(self.checkpoint)
-        return Blueprint(self.config, has_head=True).weights, {"part, as T5 translates unsplit": 1}
+        return Blueprint(self.config, has_head=True).weights, {}
 
     @functools.cached_property
     def tensors(self) -> Tensors:

@@ -1,6 +1,7 @@
 """Writes a control as PyTorch hooks, a control vector for llama.cpp, or a LoRA adapter."""
 
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -15,11 +16,12 @@ from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control
 from langdims_jax.steering.export.lora import LORA_FILES, LoraFit
 from langdims_jax.steering.export.parts import applied_parts, require_plain_addition
-from langdims_jax.steering.recipe import EXPORT_FORMATS, require_choice
+from langdims_jax.steering.recipe import EXPORT_FORMATS, ON_DRIFT, require_choice
 from langdims_jax.store.files import Fields, write_atomically
 from langdims_jax.store.identity import Identity
 from langdims_jax.store.record import claim
 
+_log = logging.getLogger(__name__)
 _MODULES = {
     Site.RESIDUAL: "",
     Site.PRE_MLP: ".post_attention_layernorm",  # its input, which is changed in place
@@ -60,6 +62,8 @@ def export_control(
         content = _hooks(control, codes) if format == "pytorch" else _gguf(control, codes[0])
         with claim(path, identity):
             write_atomically(path, content)
+    if control.protect or control.steer == ON_DRIFT:
+        _log.warning("The export always steers: it neither pauses in code nor waits for a drift.")
     for code in codes:
         control.warn_if_it_failed(code)
     return path

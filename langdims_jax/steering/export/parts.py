@@ -32,5 +32,6 @@ def require_plain_addition(holder: str, control: Control, code: str, lowest: int
     if reason := next((text for text, applies in faults.items() if applies), None):
         raise InputError(
             f"{holder} can only add to every token, from layer {lowest} on, but this control "
-            f"{reason}. Find one with --method=distilled or diffmean, or use --format=pytorch."
+            f"{reason}. Find one with --method=distilled or diffmean, and without --positions or "
+            "--steer; or use --format=pytorch."
         )

@@ -56,7 +56,7 @@ class Grid:
             default is to do so unless layers and alphas are listed.
         adaptive: while choosing, drop hopeless cells after a few sentences.
         budget: how many cells each method gets, where its alphas are not listed. The default is
-            15, or as many as the largest listed grid.
+            as many as the largest listed grid, or else three for each layer, K and anchor.
     """
 
     methods: Sequence[str] | None = None
