@@ -1,6 +1,6 @@
 """`langdims COMMAND --flag=value`. A command imports JAX only once its flags are parsed."""
 
-import importlib
+import importlib.util
 import json
 import logging
 import os
@@ -16,7 +16,9 @@ from langdims_jax.cli import dry_run, options, surroundings
 from langdims_jax.cli.flag_table import as_flag_values
 from langdims_jax.cli.help import COMMANDS, command_help, overview, suggestion
 from langdims_jax.errors import InputError
+from langdims_jax.hardware.allocator import reuse_freed_memory
 
+_ACCELERATORS = ("jax_plugins", "libtpu")  # their hosts have many threads, and need many arenas
 _BOM = "\ufeff"
 
 
@@ -123,6 +125,8 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     signal.signal(signal.SIGTERM, _terminate)
+    if sys.argv[1:2] == ["finetune"] and not any(map(importlib.util.find_spec, _ACCELERATORS)):
+        reuse_freed_memory()
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()

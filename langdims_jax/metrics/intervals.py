@@ -51,6 +51,11 @@ class Bootstrap:
         return _summarise(self._scores[name] - other._scores[name], len(self.sources), -100)
 
 
+def standard_error(values: Float[np.ndarray, " n"]) -> float:
+    """Of their mean. One value gives 0."""
+    return float(values.std() / np.sqrt(max(len(values) - 1, 1)))
+
+
 @functools.lru_cache(maxsize=8)
 def _draws(size: int) -> UInt8[np.ndarray, "draws size"]:
     """How often each draw takes each sentence."""

@@ -37,7 +37,7 @@ def overview(study: Study, model: ModelResult) -> Iterator[Picture]:
     line = {feature.id: number for number, feature in enumerate(features)}
     figure = Figure(figsize=(4.2 + 2.1 * len(panels), 1.6 + 0.135 * len(features)))
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad="#d5dae1")
+    colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad="#a3a3a3")
     for axes, (name, rows, strata, finder) in zip(grid, panels, strict=True):
         effects = np.full((len(features), depth), np.nan)
         for row in (row for row in rows if row[f"{strata.prefix}effect"] is not None):

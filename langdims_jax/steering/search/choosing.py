@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from langdims_jax.metrics.intervals import standard_error
 from langdims_jax.metrics.scores import sentence_chrf
 from langdims_jax.steering.search.grid import Cell
 from langdims_jax.store.files import Fields
@@ -124,7 +125,6 @@ def against_chance(rows: Sequence[Fields]) -> Fields:
             others = [*references[index + 1 :], *references[:index]][:8]
             chances[index] = statistics.fmean(sentence_chrf(row["output"], x) for x in others)
             margins[index] = row["quality"] - chances[index]
-    error = margins.std(ddof=1) / math.sqrt(len(margins))
-    beaten = bool(margins.mean() > max(_WORKING_MARGIN, 2 * error))
+    beaten = bool(margins.mean() > max(_WORKING_MARGIN, 2 * standard_error(margins)))
     works = beaten and verdict(rows)["usable"] >= _WORKING_SHARE
     return {"chance": float(chances.mean()), "works": works}

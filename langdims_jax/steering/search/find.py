@@ -15,6 +15,7 @@ import numpy as np
 from langdims_jax.data.corpus import Corpus
 from langdims_jax.data.languages import language_code, language_name
 from langdims_jax.errors import InputError, require_range
+from langdims_jax.metrics.intervals import standard_error
 from langdims_jax.models.decoder.config import DecoderConfig
 from langdims_jax.runtime.model import LanguageModel
 from langdims_jax.steering.control import Control, LanguageControl, load_control, model_record
@@ -156,10 +157,9 @@ class ControlSearch(Search):
             [x["quality"] for x in self.trials.rows((cell, VALIDATION))] for cell in (best, told)
         )
         leads = np.subtract(own, other)
-        error = float(leads.std() / np.sqrt(max(len(leads) - 1, 1)))
         return {key: figures[key] for key in ("quality", "usable")} | {
             "lead": float(leads.mean()),
-            "error": error,
+            "error": standard_error(leads),
         }
 
     def _with_cost(self, cell: Cell) -> LanguageControl:
