@@ -21,7 +21,9 @@ from tests.t5s import make_t5
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Compiling takes most of the tests' time. The processes that they start inherit this.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers fill the cores already
 gc.set_threshold(100_000)  # with PyTorch and JAX loaded, each collection is slow
 

@@ -18,8 +18,7 @@ FLAGS: Flags = {
     ),
     "system": (
         str,
-        "Give the text of the network, draft, blend or gloss. Default: the one that "
-        "validation chose.",
+        "Give the text of the network, draft or gloss. Default: the one that validation chose.",
     ),
     "source_field": (
         str,

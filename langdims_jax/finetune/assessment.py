@@ -11,7 +11,7 @@ from langdims_jax.finetune import evaluation
 from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.finetune.data.reading import Data
 from langdims_jax.finetune.draft.drafter import Drafter
-from langdims_jax.finetune.training import BASELINES, BLEND, DRAFT, GLOSS, NETWORK
+from langdims_jax.finetune.training import BASELINES, DRAFT, GLOSS, NETWORK
 from langdims_jax.finetune.translator.choice import CHOICE, Choice, fit_confidence, sureness
 from langdims_jax.finetune.translator.sheet import KNOWN
 from langdims_jax.finetune.translator.translation import Translation
@@ -84,7 +84,7 @@ class _Outputs:
         self.pairs, self.drafter = pairs, job.preparation.drafter
         self.texts = {
             system: [str(job.output(n, output, system)) for n, output in enumerate(network)]
-            for system in ((NETWORK, BLEND, DRAFT, GLOSS) if self.drafter else (NETWORK,))
+            for system in ((NETWORK, DRAFT, GLOSS) if self.drafter else (NETWORK,))
         } | {"nearest": [pair.target for pair, _ in nearest], "copy": sources}
         self.sureness = [sureness(x, y) for x, (_, y) in zip(job.drafts, nearest, strict=True)]
 
@@ -102,7 +102,7 @@ def _choose(validation: _Outputs) -> tuple[str, dict[str, float]]:
     scores = {system: each.estimate("chrf").value for system, each in draws.items()}
     if not validation.drafter:
         return NETWORK, scores
-    leads = {x: draws[x].lead_over(draws[DRAFT], "chrf") for x in (NETWORK, BLEND, GLOSS)}
+    leads = {x: draws[x].lead_over(draws[DRAFT], "chrf") for x in (NETWORK, GLOSS)}
     better = [x for x, (lead, low, high) in leads.items() if lead > (high - low) / (2 * 1.96)]
     return max(better, key=scores.__getitem__, default=DRAFT), scores
 

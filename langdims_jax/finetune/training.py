@@ -8,11 +8,10 @@ from langdims_jax.errors import InputError, require_range
 MODEL = "google/mt5-base"
 CHECKPOINT_SECONDS = 600.0
 EPOCHS, MOST_DRAFTED = 30, 20_000
-NETWORK, DRAFT, BLEND, GLOSS = "network", "draft", "blend", "gloss"
+NETWORK, DRAFT, GLOSS = "network", "draft", "gloss"
 SYSTEMS = {
     NETWORK: "the fine-tuned network",
     DRAFT: "the draft from the dictionary and the pairs",
-    BLEND: "a vote of the network and the drafts",
     GLOSS: "the word-by-word gloss",
 }
 BASELINES = {

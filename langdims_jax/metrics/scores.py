@@ -247,9 +247,10 @@ def character_counts(output: str, *references: str) -> list[float]:
     return _CHRF._extract_corpus_statistics([output], [[each] for each in references])[0]
 
 
-def chrf_of(counts: Float[np.ndarray, "*sets 18"]) -> Float[np.ndarray, "*sets"]:
+def chrf_of(counts: Float[np.ndarray, "*sets 18"], beta: float = 2) -> Float[np.ndarray, "*sets"]:
     """sacrebleu's chrF for many sets at once: F2 of the mean n-gram precision and recall."""
     made, wanted, matched = (counts[..., part::3] for part in range(3))
     orders = np.maximum(((made > 0) & (wanted > 0)).sum(-1), 1)
     precision, recall = ((matched / np.maximum(n, 1)).sum(-1) / orders for n in (made, wanted))
-    return 500 * precision * recall / np.maximum(4 * precision + recall, np.finfo(float).tiny)
+    weighted = np.maximum(beta**2 * precision + recall, np.finfo(float).tiny)
+    return 100 * (1 + beta**2) * precision * recall / weighted

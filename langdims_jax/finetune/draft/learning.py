@@ -20,6 +20,8 @@ from langdims_jax.metrics.scores import character_counts, chrf_of
 _FOLDS, _ROUNDS = 5, 3
 _TUNING_WORDS = 6000
 _LONGEST = 1000  # characters of a pair's side that can be aligned
+# By whether the target has spaces. There, chrF's own weight on recall would buy whole stray words.
+_BETAS = {False: 2.0, True: 1.0}
 _PULL = 0.01  # chrF points that a squared step away from the first weights must gain
 
 
@@ -71,7 +73,7 @@ def _tune(drafters: Sequence[Drafter], pairs: Sequence[Pair]) -> dict[str, float
             for part in (0, 1)
         )
         is_real = np.arange(size) < np.array([[len(pool)] for pool in pools])
-        arguments = features, counts, is_real
+        arguments = features, counts, is_real, _BETAS[drafters[0].knowledge.spaced]
         found = optimize.minimize(_risk, [*weights.values()], arguments, "L-BFGS-B", True)
         weights = dict(zip(WEIGHTS, found.x.round(4).tolist(), strict=True))
     return weights
@@ -90,10 +92,11 @@ def _risk(
     features: Float[np.ndarray, "pairs drafts features"],
     counts: Float[np.ndarray, "pairs drafts statistics"],
     is_real: np.ndarray,
+    beta: float = 2,
 ) -> tuple[float, Float[np.ndarray, " features"]]:
     chances = special.softmax(np.where(is_real, features @ weights, -np.inf), axis=1)
     totals = np.tensordot(chances, counts, 2)
-    score, *nudged = chrf_of(totals + 1e-3 * np.eye(len(totals) + 1, len(totals), -1))
+    score, *nudged = chrf_of(totals + 1e-3 * np.eye(len(totals) + 1, len(totals), -1), beta)
     gains = counts @ (np.array(nudged) - score) / 1e-3
     leads = chances * (gains - np.sum(chances * gains, axis=1, keepdims=True))
     step = weights - [*WEIGHTS.values()]

@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
-from scipy import special
 
 from langdims_jax.errors import InputError
 from langdims_jax.finetune.draft.search import Path
 from langdims_jax.finetune.training import DRAFT, NETWORK
-from langdims_jax.metrics.scores import character_counts, chrf_of
 from langdims_jax.models.loading.checkpoint import Checkpoint
 
 CHOICE, VERSION = "choice.json", 1
-_VOTERS, _TEMPERATURE = 8, 2.0  # of the drafts in a blend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +37,6 @@ class Choice:
 
     def expected_chrf(self, sureness: float) -> float:
         return float(np.clip(np.polyval(self.confidence, sureness), 0, 100))
-
-
-def blend(output: str, drafts: Sequence[Path]) -> str:
-    """The text of least Bayes risk, where the network has half the vote and the drafts half."""
-    voters = drafts[:_VOTERS]
-    texts = [*(draft.text for draft in voters), output]
-    votes = [*special.softmax([draft.score / _TEMPERATURE for draft in voters]), 1]
-    agreement = chrf_of(np.array([[character_counts(a, b) for b in texts] for a in texts]))
-    return texts[np.argmax(agreement @ votes)]
 
 
 def sureness(drafts: Sequence[Path], familiarity: float) -> float:

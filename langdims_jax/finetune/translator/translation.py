@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from langdims_jax.errors import InputError, require_range
-from langdims_jax.finetune.training import BASELINES, BLEND, DRAFT, GLOSS, NETWORK, SYSTEMS
-from langdims_jax.finetune.translator.choice import Choice, blend
+from langdims_jax.finetune.training import BASELINES, GLOSS, NETWORK, SYSTEMS
+from langdims_jax.finetune.translator.choice import Choice
 from langdims_jax.finetune.translator.preparation import Preparation
 from langdims_jax.hardware import hosts
 from langdims_jax.models.loading.tokenizer import shorten
@@ -79,7 +79,7 @@ class Translation:
         if drafter:  # a source that fits is never refused for its draft
             self._sources = self._encode(prefix, [x[0].text for x in self.drafts], truncate=True)
         unread = sum(model.tokenizer.unknown in tokens for tokens in self._sources)
-        if unread and self.system in (NETWORK, BLEND):
+        if unread and self.system == NETWORK:
             _log.warning("%d texts have characters that the model has no token for.", unread)
 
     @property
@@ -92,7 +92,7 @@ class Translation:
 
     def explain(self) -> None:
         """Says what the user would not expect of the text that they get."""
-        if self.system == self.choice.system and self.system in (DRAFT, GLOSS):
+        if self.system == self.choice.system and self.system != NETWORK:
             _log.info("This is %s, as the network did no better.", SYSTEMS[self.system])
         for name in self.choice.lost_to:
             _log.warning(
@@ -106,19 +106,18 @@ class Translation:
         system, drafter = system or self.system, self.preparation.drafter
         if system == NETWORK or not drafter:
             text = network
-        elif system == BLEND:
-            text = blend(network, self.drafts[index])
+        elif system == GLOSS:
+            text = drafter.gloss(self._clean[index])
         else:
-            is_gloss = system == GLOSS
-            text = drafter.gloss(self._clean[index]) if is_gloss else self.drafts[index][0].text
+            text = self.drafts[index][0].text
         return text if isinstance(text, Output) else Output(text)
 
     def run(
         self, indices: Sequence[int] | None = None, batch_size: int | None = None
     ) -> Iterator[tuple[int, Output]]:
         """The index and output of each text that this host translates, as it finishes."""
-        if self.system in (NETWORK, BLEND):
-            return ((n, self.output(n, text)) for n, text in self.run_network(indices, batch_size))
+        if self.system == NETWORK:
+            return self.run_network(indices, batch_size)
         wanted = range(len(self.texts)) if indices is None else indices
         return ((n, self.output(n, "")) for n in wanted if hosts.is_leader())
 
@@ -168,7 +167,7 @@ def translate(
     """The translations, in order. What is not given comes from the model's folder.
 
     Args:
-        system: "network", "draft", "blend" or "gloss", in place of the one that the run chose.
+        system: "network", "draft" or "gloss", in place of the one that the run chose.
     """
     job = Translation(
         model,
