@@ -25,6 +25,8 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers fill the cores already
+# Without bytecode, each process that a test starts would compile JAX's source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 gc.set_threshold(100_000)  # with PyTorch and JAX loaded, each collection is slow
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 FAILURES = ("empty", "looping", "copied", "too_short")
 
@@ -10,6 +11,20 @@ _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _UNITS = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
 # Up to 40 characters, three or more times in a row.
 _REPEAT = re.compile(r"(.{1,40}?)\1{2,}")
+
+
+class _Table(dict[int, str]):
+    """For `str.translate`. It is filled as characters are met."""
+
+    def __init__(self, convert: Callable[[str], str]) -> None:
+        self._convert = convert
+
+    def __missing__(self, code: int) -> str:
+        return self.setdefault(code, self._convert(chr(code)))
+
+
+_PLAIN = _Table(lambda c: c if unicodedata.category(c)[0] in "LMN" else " ")
+_WIDENED = _Table(lambda c: c * 3 if unicodedata.east_asian_width(c) == "W" else c)
 
 
 def failures(
@@ -31,13 +46,12 @@ def failures(
 
 def _plain(text: str) -> str:
     """Lower-case letters, marks and digits, with single spaces between words."""
-    kept = (c if unicodedata.category(c)[0] in "LMN" else " " for c in text.casefold())
-    return " ".join("".join(kept).split())
+    return " ".join(text.casefold().translate(_PLAIN).split())
 
 
 def _size(text: str) -> int:
     # A wide (CJK) character says about as much as three letters.
-    return sum(3 if unicodedata.east_asian_width(c) == "W" else 1 for c in text)
+    return len(text) if text.isascii() else len(text.translate(_WIDENED))
 
 
 def _trigrams(text: str) -> list[tuple[str, ...]]:
@@ -49,8 +63,13 @@ def _loops(text: str) -> bool:
     trigrams = _trigrams(text)
     if len(trigrams) >= 10 and len(set(trigrams)) < 0.6 * len(trigrams):
         return True
-    runs = (match[0] for match in _REPEAT.finditer(text + " "))
-    return any(_size(run) >= max(12, _size(text) / 4) for run in runs)
+    least, text = max(12, (size := _size(text)) / 4), text + " "
+    # The pattern is slow. A run that is long enough holds one of these windows, and then again.
+    window = int(least / (3 if size < len(text) else 9))
+    starts = range(0, len(text), window)
+    if all(text.find(text[n : n + window], n + 1, n + window + 40) < 0 for n in starts):
+        return False
+    return any(_size(match[0]) >= least for match in _REPEAT.finditer(text))
 
 
 def _copies(text: str, source: str) -> bool:

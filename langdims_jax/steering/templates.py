@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from langdims_jax.data.examples import Example
 from langdims_jax.data.languages import ENGLISH, language_code, language_name
 from langdims_jax.data.rows import Row
 from langdims_jax.errors import InputError
+
+if TYPE_CHECKING:  # it imports NumPy, which --help should not wait for
+    from langdims_jax.data.examples import Example
 
 TEMPLATES = {
     "paper": "Translate an English sentence into a target language.\n"

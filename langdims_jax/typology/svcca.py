@@ -74,13 +74,13 @@ def svcca(
         ranks=ranks,
         chance=chance_level(ranks, len(first)),
         pwcca=float(np.average(correlations, weights=weights)),
-        cka=float(_cka(first, second)),
+        cka=_cka(first, second),
     )
 
 
 def linear_cka(a: ArrayLike, b: ArrayLike) -> float:
     """Linear CKA (Kornblith et al. 2019), which needs no more samples than directions."""
-    return float(_cka(*_centred_pair(a, b, _NAMES)))
+    return _cka(*_centred_pair(a, b, _NAMES))
 
 
 def principal_basis(x: Centred, variance: float | Array) -> tuple[Basis, Int[Array, ""]]:
@@ -134,20 +134,20 @@ def padded_rank(rank: int) -> int:
 
 
 def centre(x: ArrayLike, name: str) -> Float[np.ndarray, "samples width"]:
-    """In float64, since float32 would lose the data under a large shift."""
+    """A new array: float32 for float32, and else float64."""
     array = np.asarray(x)
     if array.ndim != 2 or array.shape[0] < 2 or not array.size:
         raise InputError(f"{name} has the shape {array.shape}; it must be (samples, width).")
     if not np.can_cast(array.dtype, np.float64):
         raise InputError(f"{name} holds {array.dtype}, not real numbers.")
-    array = array.astype(np.float64)
     if not np.isfinite(array).all():
         row = np.flatnonzero(~np.isfinite(array).all(1))[0]
         raise InputError(f"{name} has NaN or infinity, first in row {row + 1}.")
-    array -= array[0].copy()  # which leaves a constant column exactly zero
+    # Taking a row away first loses nothing under a large shift, and zeroes a constant column.
+    array = np.subtract(array, array[0], dtype=np.float32 if array.dtype == "f4" else np.float64)
     if not array.any():
         raise InputError(f"{name} is constant: all its rows are the same.")
-    array -= array.mean(0)
+    array -= array.mean(0, dtype=np.float64).astype(array.dtype)
     return array
 
 
@@ -185,14 +185,18 @@ def chance_level(ranks: Sequence[int], samples: int) -> float:
 _principal_basis = jax.jit(principal_basis)
 
 
-def _centred_pair(a: ArrayLike, b: ArrayLike, names: Sequence[str]) -> tuple[Centred, Centred]:
+def _centred_pair(
+    a: ArrayLike, b: ArrayLike, names: Sequence[str]
+) -> tuple[np.ndarray, np.ndarray]:
     first, second = map(centre, (a, b), names, strict=True)
     if len(first) != len(second):
         raise InputError(
             f"Each row must be the same sample in both matrices. {names[0]} has {len(first)} rows. "
             f"{names[1]} has {len(second)}."
         )
-    return jnp.array(first / abs(first).max(), "f4"), jnp.array(second / abs(second).max(), "f4")
+    for matrix in (first, second):
+        matrix /= max(matrix.max(), -matrix.min())
+    return first.astype("f4", copy=False), second.astype("f4", copy=False)
 
 
 def _gram(x: Float[Array, "rows columns"]) -> Float[Array, "columns columns"]:
@@ -207,12 +211,13 @@ def _weighted(x: Centred, first: Basis, second: Basis) -> tuple[Array, Array]:
     return jnp.minimum(correlations, 1), jnp.abs(loadings).sum(1)
 
 
-@jax.jit
-def _cka(a: Centred, b: Centred) -> Float[Array, ""]:
+def _cka(a: Float[np.ndarray, "samples a"], b: Float[np.ndarray, "samples b"]) -> float:
+    """In NumPy, which computes only half of a symmetric product."""
     if len(a) < max(a.shape[1], b.shape[1]):
-        own = _gram(a.T), _gram(b.T)
-        shared = jnp.sum(own[0] * own[1])
+        own = a @ a.T, b @ b.T
+        shared = np.sum(own[0] * own[1], dtype="f8")
     else:
-        own = _gram(a), _gram(b)
-        shared = jnp.sum(contract("ni,nj->ij", a, b) ** 2)
-    return jnp.minimum(shared / jnp.linalg.norm(own[0]) / jnp.linalg.norm(own[1]), 1)
+        own = a.T @ a, b.T @ b
+        shared = np.sum((a.T @ b) ** 2, dtype="f8")
+    first, second = (np.sum(x * x, dtype="f8") for x in own)
+    return min(float(shared / np.sqrt(first * second)), 1.0)

@@ -192,7 +192,7 @@ def modules_imported_by(*arguments):
 def test_help_shows_its_own_flags_and_imports_no_jax(command):
     text, modules = modules_imported_by(command, "--help")
     assert ("--generations" in text) == (command == "score") and "--json" in text
-    assert "jax" not in modules
+    assert not {"jax", "numpy"} & modules
     assert text.index(f"langdims {command} ") < text.index("Most used:") < text.index("--json")
     listed = [line.split()[0][2:] for line in text.splitlines() if line.startswith("  --")]
     assert sorted(listed) == sorted([*command_flags(command), "flagfile"])

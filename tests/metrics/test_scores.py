@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 import sacrebleu
@@ -90,3 +91,13 @@ def test_failures(output, expected):
 def test_human_translations_show_next_to_no_failures(lang):
     pairs = ld.read_corpus(SHARED / "flores200", ["en", lang]).pairs("en", lang)
     assert sum(bool(failures(text, source, None)) for source, text in pairs) <= 3
+
+
+def test_a_loop_is_found_wherever_it_starts_and_whatever_its_period():
+    rng = random.Random(0)
+    for _ in range(500):
+        letters = rng.choice(["abcdefghijklmnopqrstuvwxyz", "雨雪風花鳥月山川空海森林星光影道"])
+        loop = "".join(rng.choices(letters, k=rng.randint(4, 40))) * 3
+        other = "".join(rng.choices("0123456789", k=2 * len(loop)))
+        start = rng.randint(0, len(other))
+        assert "looping" in failures(other[:start] + loop + other[start:], None, None)

@@ -1,5 +1,6 @@
 """Whether answers to open prompts are about them, as a multilingual sentence encoder judges it."""
 
+import functools
 import os
 import statistics
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from langdims_jax.runtime.states.encoder_model import EncoderModel
 from langdims_jax.steering.recipe import JUDGE
 
 _LONGEST_TEXT, _TEXTS_AT_ONCE = 120, 4096  # such encoders are trained on up to 128 tokens
+_last_judge = functools.lru_cache(1)(EncoderModel)  # loading takes longer than a hundred outputs do
 
 
 def relevance(
@@ -29,7 +31,7 @@ def relevance(
     """
     if len(outputs) != len(prompts):
         raise InputError(f"There are {len(outputs)} outputs but {len(prompts)} prompts.")
-    encoder = judge if isinstance(judge, EncoderModel) else EncoderModel(judge)
+    encoder = judge if isinstance(judge, EncoderModel) else _last_judge(os.fspath(judge))
     answers, found = list(map(without_reasoning, outputs)), np.zeros(len(outputs))
     pairs = enumerate(zip(answers, prompts, strict=True))
     kept = [n for n, (x, prompt) in pairs if prompt.strip() and not failures(x, None, None, prompt)]
