@@ -18,7 +18,7 @@ from langdims_jax.errors import InputError
 from langdims_jax.runtime.states.encoder_model import AnyModel
 from langdims_jax.store.files import Fields
 from langdims_jax.store.identity import Identity, digest
-from langdims_jax.store.record import exclusive
+from langdims_jax.store.record import exclusive, peek
 from langdims_jax.typology import tables
 from langdims_jax.typology.analysis import ACCELERATOR_DRAWS, CPU_DRAWS, Analysis
 from langdims_jax.typology.batched import Stack, as_matrix, pairs_of, singles
@@ -97,16 +97,23 @@ def study_typology(
             VectorFolder(folder, each, analysis.pooling, about)
             for each, folder in zip(models, folders, strict=True)
         ]
+        began = peek(path / RECORD).get("extent", {})
+        is_former = "within_families" in began  # up to 0.6; it keeps the defaults of its time
+        if is_former and analysis.within is None:
+            analysis = dataclasses.replace(analysis, within=())
         design, texts = _design(wals, texts, stores, analysis)
         identity = _identity(stores, design, texts, analysis, about)
         seconds = _cpu_seconds(design, draws, len(texts[0].sentences), models) * is_cpu
         layers = [analysis.layers_of(x.config.layers, seconds > _PATIENCE) for x in models]
-        if analysis.layers is None and seconds > _PATIENCE:
+        if is_former and analysis.layers is None and len(began["layers"]) == len(models):
+            layers = began["layers"]
+        elif analysis.layers is None and seconds > _PATIENCE:
             _log.info(
                 "SVCCA takes the last layer, as all would take about %.0f minutes.", seconds / 60
             )
         within = [strata.name for strata in design.strata[1:]]
-        extent = {"layers": layers, "draws": draws, "within": within}
+        extent: Fields = {"layers": layers, "draws": draws, "within": within}
+        extent |= {"within_families": "family" in within} if is_former else {}
         own = [each for each in folders if each.parent == path]
         record = stack.enter_context(kept_study(path, identity, extent, own))
         folder = StudyFolder(path)

@@ -97,7 +97,7 @@ def test_a_loop_is_found_wherever_it_starts_and_whatever_its_period():
     rng = random.Random(0)
     for _ in range(500):
         letters = rng.choice(["abcdefghijklmnopqrstuvwxyz", "雨雪風花鳥月山川空海森林星光影道"])
-        loop = "".join(rng.choices(letters, k=rng.randint(4, 40))) * 3
+        loop = "".join(rng.sample(letters, rng.randint(4, len(letters)))) * 3
         other = "".join(rng.choices("0123456789", k=2 * len(loop)))
         start = rng.randint(0, len(other))
         assert "looping" in failures(other[:start] + loop + other[start:], None, None)

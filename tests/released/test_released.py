@@ -39,7 +39,7 @@ def test_a_finished_output_is_taken_up_and_nothing_is_made_again(name, cli, monk
     monkeypatch.setattr(Trainee, "train", None)
     cli(*COMMANDS[name])
     for kind in ("jsonl", "npy", "safetensors"):
-        for path in Path("outputs").rglob(f"*.{kind}"):
+        for path in (x.relative_to(STORED) for x in (STORED / "outputs").rglob(f"*.{kind}")):
             if "differences" not in path.name and path.parent.name != "sweep":
                 assert path.read_bytes() == (STORED / path).read_bytes(), path
 
