@@ -39,6 +39,7 @@ def run_smaller(cli, tiny_folder, mt5, tmp_path, monkeypatch):
         for name, *flags in (line for line in lines if line[0] != "demo"):  # which has its own test
             model = [f"--model={tiny_folder}"] * (name not in ("score", "translate"))
             devices = ["--dtype=float32", "--mesh=1"] * (name != "score")
+            flags = [flag.replace("=21", "=2") for flag in flags]  # a layer
             cli(name, *flags, *model, *devices, *smaller.get(name, ()))
 
     return run

@@ -12,7 +12,7 @@ from langdims_jax.finetune.data.pairs import Pair
 from langdims_jax.finetune.data.reading import Data
 from langdims_jax.finetune.draft.drafter import Drafter
 from langdims_jax.finetune.training import BASELINES, DRAFT, GLOSS, NETWORK
-from langdims_jax.finetune.translator.choice import CHOICE, Choice, fit_confidence, sureness
+from langdims_jax.finetune.translator.choice import CHOICE, Chosen, fit_confidence, sureness
 from langdims_jax.finetune.translator.sheet import KNOWN
 from langdims_jax.finetune.translator.translation import Translation
 from langdims_jax.hardware.shared_output import pooled
@@ -51,7 +51,7 @@ def assess(data: Data, model: TranslationModel, folder: Path) -> Fields:
     leads = results["chrf_lead"]
     lost_to = [name for name in BASELINES if name in leads and leads[name]["value"] < 0]
     line = fit_confidence(validation.sureness, validation.chrfs(system))
-    choice = Choice(system, data.langs, lost_to, line)
+    choice = Chosen(system, data.langs, lost_to, line)
     write_json(folder / "model" / CHOICE, dataclasses.asdict(choice))
 
     others = [name for name in outputs if name not in ("model", "copy")]

@@ -15,7 +15,7 @@ CHOICE, VERSION = "choice.json", 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class Chosen:
     """
     Attributes:
         lost_to: the baselines that scored higher on the test pairs.

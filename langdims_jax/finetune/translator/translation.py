@@ -9,7 +9,7 @@ from typing import Any
 
 from langdims_jax.errors import InputError, require_range
 from langdims_jax.finetune.training import BASELINES, GLOSS, NETWORK, SYSTEMS
-from langdims_jax.finetune.translator.choice import Choice
+from langdims_jax.finetune.translator.choice import Chosen
 from langdims_jax.finetune.translator.preparation import Preparation
 from langdims_jax.hardware import hosts
 from langdims_jax.models.loading.tokenizer import shorten
@@ -63,7 +63,7 @@ class Translation:
         if model not in _PREPARATIONS:
             _PREPARATIONS[model] = Preparation.read(model.checkpoint)
         self.preparation = _PREPARATIONS[model]
-        self.choice = Choice.read(model.checkpoint, bool(self.preparation.draft))
+        self.choice = Chosen.read(model.checkpoint, bool(self.preparation.draft))
         self.system = self._checked(system)
 
         prefix = task_prefix(model) if prefix is None else prefix
